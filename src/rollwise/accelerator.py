@@ -1,0 +1,115 @@
+"""The only module that tells CUDA, NPU and CPU apart."""
+
+import ctypes
+import functools
+import importlib
+import importlib.util
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import psutil
+import torch
+
+from rollwise.errors import RollwiseError
+
+GIB = 2**30
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    device: torch.device
+    dtype: torch.dtype  # of computation; master weights are float32 regardless
+    compiles: bool = False
+    memory_cap: int | None = None
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    @property
+    def has_kernels(self) -> bool:
+        """Whether Triton kernels and CUDA graphs run here."""
+        return self.device.type == "cuda"
+
+    @property
+    def has_fused_optimizer(self) -> bool:
+        return self.device.type in ("cpu", "cuda")
+
+    @property
+    def efficient_tokens(self) -> int:
+        """A forward pass over more tokens than this takes more memory and no less time."""
+        return 2048 if self.is_cpu else 16384
+
+    def total_memory(self) -> int:
+        total = psutil.virtual_memory().total if self.is_cpu else self._module.mem_get_info()[1]
+        return min(total, self.memory_cap or total)
+
+    def free_memory(self) -> int:
+        """Bytes that this process can still allocate."""
+        if self.is_cpu:
+            free, used = psutil.virtual_memory().available, psutil.Process().memory_info().rss
+        else:
+            self._module.empty_cache()
+            free, used = self._module.mem_get_info()[0], self._module.memory_reserved()
+        return min(free, self.memory_cap - used) if self.memory_cap else free
+
+    def synchronize(self) -> None:
+        self._module.synchronize()
+
+    def compile(self, function: Function) -> Function:
+        """`function`, compiled where that pays. Mark the sizes that vary with `varying`."""
+        return cast(Function, _compiled(function)) if self.compiles else function
+
+    def varying(self, tensor: torch.Tensor, dim: int = 0) -> torch.Tensor:
+        """Say that this size differs between calls, so that one compilation serves them all."""
+        if self.compiles:
+            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+        return tensor
+
+    @property
+    def _module(self) -> Any:
+        return torch.get_device_module(self.device)
+
+
+def select(
+    kind: str = "auto", dtype: str = "auto", compile: bool = True, memory_gib: float | None = None
+) -> Accelerator:
+    present = ["cuda"] if torch.cuda.is_available() else []
+    if kind in ("auto", "npu") and not present and importlib.util.find_spec("torch_npu"):
+        importlib.import_module("torch_npu")
+        present = ["npu"] if torch.get_device_module("npu").is_available() else []
+    present.append("cpu")
+    if kind not in ("auto", *present):
+        raise RollwiseError(f"trainer.device is {kind}, but torch finds only {', '.join(present)}")
+    device = torch.device(present[0] if kind == "auto" else kind)
+    if dtype == "auto":
+        old_gpu = device.type == "cuda" and not torch.cuda.is_bf16_supported(False)
+        dtype = "float32" if device.type == "cpu" or old_gpu else "bfloat16"
+    cap = int(memory_gib * GIB) if memory_gib else None
+    if device.type == "cpu":
+        _keep_freed_memory()
+    else:
+        module = torch.get_device_module(device)
+        device = torch.device(device.type, module.current_device())
+        if cap:
+            module.set_per_process_memory_fraction(min(1.0, cap / module.mem_get_info()[1]))
+    return Accelerator(device, getattr(torch, dtype), compile and device.type == "cuda", cap)
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    # One function runs every layer: for training, prefill and decoding, and for each layer type.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    return torch.compile(function, options={"shape_padding": False})
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, and each step would fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # mallopt's parameter numbers
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)

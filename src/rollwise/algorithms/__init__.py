@@ -1,0 +1,1 @@
+"""Advantages, losses and token distributions: pure functions of numbers."""

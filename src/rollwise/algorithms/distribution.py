@@ -1,0 +1,46 @@
+"""The distribution that is sampled and scored. Engine and learner both take it from here."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Top-k, then top-p. Tokens that tie with the last one kept are kept too."""
+
+    top_k: int = 0
+    top_p: float = 1.0
+
+    def floor(self, logits: Tensor, temperature: Tensor | float) -> Tensor | None:
+        """The lowest logit kept in each row, as [rows, 1], or None if nothing is cut."""
+        vocabulary = logits.shape[-1]
+        k = min(self.top_k or vocabulary, vocabulary)
+        if k == vocabulary and self.top_p == 1:
+            return None
+        logits = logits.detach()
+        best = logits.sort(descending=True).values if k == vocabulary else logits.topk(k).values
+        if self.top_p == 1:
+            return best[:, -1:].clone()
+        mass = (best.float() / temperature).softmax(-1).cumsum(-1)
+        return best.gather(-1, (mass < self.top_p).sum(-1, keepdim=True).clamp(max=k - 1))
+
+
+def score_tokens(
+    logits: Tensor, tokens: Tensor, temperature: float, floor: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Each token's log-probability and each row's detached entropy, from [rows, vocabulary].
+
+    The sampled token is kept even below the floor, where rounding may have put it.
+    """
+    # A mask, unlike `gather`, lets a compiler fuse the whole backward pass into one kernel.
+    chosen = torch.arange(logits.shape[-1], device=logits.device) == tokens[:, None]
+    scaled = logits.float() / temperature
+    kept = scaled if floor is None else scaled.masked_fill((logits < floor) & ~chosen, -torch.inf)
+    normaliser = kept.logsumexp(-1)
+    logprobs = torch.where(chosen, scaled, 0.0).sum(-1) - normaliser
+    with torch.no_grad():
+        surprise = (normaliser[:, None] - kept).clamp(max=1e4)  # 0 * inf would be NaN
+        entropy = ((-surprise).exp() * surprise).sum(-1)
+    return logprobs, entropy

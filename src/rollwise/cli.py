@@ -1,0 +1,75 @@
+"""The `rollwise` command."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rollwise import api, config
+from rollwise.errors import RollwiseError
+from rollwise.report.text import printable
+
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        _run(list(sys.argv[1:] if argv is None else argv))
+    except (RollwiseError, OSError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
+        return INTERRUPTED
+    return 0
+
+
+def _run(argv: list[str]) -> None:
+    # Tables take keys of the user's choosing, and a typo deserves the config's suggestion.
+    flags = [word.split("=")[0][2:] for word in argv if word.startswith("--")]
+    parser = _parser(extra_keys=[flag for flag in flags if flag not in ("", "help")])
+    given = vars(parser.parse_args(argv))
+    command, file = given.pop("command"), given.pop("file", None)
+    overrides = {key: _parse_value(key, text) for key, text in given.items()}
+    if command == "demo":
+        from rollwise import demo
+
+        demo.run(overrides)
+    else:
+        api.train(config.from_dotted((config.read_toml(file) if file else {}) | overrides))
+
+
+def _parser(extra_keys: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="rollwise", description="Post-train a language model on its own samples."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    known = dict(config.settings())
+
+    def add_command(name: str, summary: str, shown: Sequence[str]) -> argparse.ArgumentParser:
+        command = commands.add_parser(
+            name, help=summary, description=summary, argument_default=argparse.SUPPRESS
+        )
+        for key in dict.fromkeys([*known, *extra_keys]):
+            text = known[key].description if key in shown else argparse.SUPPRESS
+            command.add_argument(f"--{key}", dest=key, metavar="VALUE", help=text)
+        return command
+
+    add_command("demo", "Learn a small real task, with no files to prepare.", ["output", "seed"])
+    train = add_command("train", "Train a model. The same command again resumes.", list(known))
+    train.usage = "%(prog)s [run.toml] [--section.key VALUE ...]"
+    train.add_argument("file", nargs="?", type=Path, default=None, help="A TOML config.")
+    return parser
+
+
+def _parse_value(key: str, text: str) -> Any:
+    """A flag's value: text where the setting takes text, and JSON where it parses as that."""
+    field = dict(config.settings()).get(key)
+    if field and field.annotation in (str, str | None, Path, Path | None):
+        return text
+    try:
+        return json.loads(text)
+    except ValueError:
+        return {"True": True, "False": False}.get(text, text)

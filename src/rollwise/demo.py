@@ -1,0 +1,67 @@
+"""`rollwise demo`: a small model learns to name the largest of four numbers."""
+
+import json
+import random
+import re
+from pathlib import Path
+from typing import Any
+
+from rollwise import api, config
+from rollwise.report.folder import EVAL_SAMPLES, RunFolder
+from rollwise.report.text import excerpt
+
+TRAIN_PROMPTS, HELD_OUT_PROMPTS, SHOWN = 1000, 100, 6
+SETTINGS = {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "output": "runs/demo",
+    "reward": f"{__name__}:reward",
+    "steps": 20,
+    "data.system": "Be brief.",
+    "rollout.prompts": 4,
+    "rollout.samples": 8,
+    "rollout.max_tokens": 10,
+    "optim.lr": 2e-5,
+    "optim.schedule": "linear",
+    "trainer.compile": False,  # compiling would take longer than the run
+}
+
+
+def reward(response: str, answer: str) -> float:
+    """1 if the answer is the only number in the response."""
+    return float(re.findall(r"\d+", response) == [answer])
+
+
+def run(overrides: dict[str, Any]) -> None:
+    settings = SETTINGS | overrides
+    output = Path(settings["output"])
+    train, held_out = output / "demo_train.jsonl", output / "demo_eval.jsonl"
+    demo = config.from_dotted({"data.train": train, "data.eval": held_out} | settings)
+    write_task(train, held_out)
+    result = api.train(demo)
+
+    scores = [line["eval/reward"] for line in result.metrics if "eval/reward" in line]
+    answers = list(RunFolder(output).read(EVAL_SAMPLES))
+    before, after = ([a for a in answers if a["step"] == step] for step in (0, demo.steps))
+    print(f"\n{'Which is the largest?':<24}{'Before':<44}After")
+    for old, new in zip(before[:SHOWN], after, strict=False):
+        numbers = ", ".join(re.findall(r"\d+", str(old["prompt"])))
+        print(f"{numbers:<24}{_verdict(old):<44}{_verdict(new)}")
+    print(f"\nHeld-out accuracy: {scores[0]:.0%} before, {scores[-1]:.0%} after.")
+
+
+def write_task(train: Path, held_out: Path) -> None:
+    generator = random.Random(0)
+    rows: dict[frozenset[int], str] = {}  # by set, so that no held-out question is a reordered one
+    while len(rows) < TRAIN_PROMPTS + HELD_OUT_PROMPTS:
+        numbers = generator.sample(range(10, 100), 4)
+        listed = ", ".join(map(str, numbers))
+        question = f"Which is the largest: {listed}? Reply with only the number."
+        rows[frozenset(numbers)] = json.dumps({"prompt": question, "answer": str(max(numbers))})
+    lines = [f"{row}\n" for row in rows.values()]
+    train.parent.mkdir(parents=True, exist_ok=True)
+    train.write_text("".join(lines[HELD_OUT_PROMPTS:]))
+    held_out.write_text("".join(lines[:HELD_OUT_PROMPTS]))
+
+
+def _verdict(answer: dict[str, Any]) -> str:
+    return f"{'right' if answer['reward'] else 'wrong'}: {excerpt(answer['response'], 35)}"

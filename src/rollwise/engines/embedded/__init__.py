@@ -1,0 +1,1 @@
+"""The in-process engine: a scheduler, a KV cache, an attention kernel and a sampler."""

@@ -1,0 +1,104 @@
+"""The embedded engine's face: requests in, a task that serves them, and weight loading."""
+
+import asyncio
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollwise.accelerator import Accelerator
+from rollwise.algorithms.distribution import Cut
+from rollwise.config import Config
+from rollwise.engines.embedded.paged import PagedGenerator
+from rollwise.engines.embedded.plain import PlainGenerator
+from rollwise.engines.embedded.requests import Request, Row
+from rollwise.engines.embedded.sampler import Sampler
+from rollwise.errors import RollwiseError
+from rollwise.model.fit import Fit
+from rollwise.records import Sample
+from rollwise.tasks import gather
+
+
+class EmbeddedEngine:
+    """Runs on the caller's event loop, so weights change only between steps, with no locks."""
+
+    def __init__(
+        self,
+        model: Any,
+        fit: Fit,
+        eos_ids: Collection[int],
+        config: Config,
+        accelerator: Accelerator,
+        longest_prompt: int,
+    ) -> None:
+        """Works on its own copy of `model`, which is in the compute precision."""
+        model = _frozen_copy(model)
+        sampler = Sampler(Cut(config.rollout.top_k, config.rollout.top_p), accelerator)
+        self.generator = (
+            PagedGenerator(
+                model, fit.attention, sampler, eos_ids, config, accelerator, longest_prompt
+            )
+            if fit.attention
+            else PlainGenerator(model, sampler, eos_ids)
+        )
+        self._parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self._version = 0
+        self._open: set[Request] = set()
+        self._server: asyncio.Task[None] | None = None
+
+    async def generate(
+        self, prompt: Sequence[int], samples: Sequence[Sample], max_tokens: int, temperature: float
+    ) -> None:
+        for sample in samples:
+            if not sample.finish and len(sample.token_ids) >= max_tokens:
+                sample.finish = "length"
+        rows = [Row(sample) for sample in samples if not sample.finish]
+        together = self.generator.rows_per_request(len(prompt), max_tokens)
+        if together < 1:
+            raise RollwiseError(f"{len(prompt)} + {max_tokens} tokens do not fit the KV cache")
+        loop = asyncio.get_running_loop()
+        requests = [
+            Request(prompt, rows[i : i + together], max_tokens, temperature, loop.create_future())
+            for i in range(0, len(rows), together)
+        ]
+        for request in requests:
+            self._open.add(request)
+            self.generator.add(request)
+        if not self._server or self._server.done():
+            self._server = asyncio.create_task(self._serve())
+        await gather(request.done for request in requests)
+
+    async def load_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
+        if unmatched := sorted(weights.keys() ^ self._parameters.keys()):
+            raise RollwiseError(f"weights that only the learner or the engine has: {unmatched}")
+        torch._foreach_copy_(
+            list(self._parameters.values()), [weights[n] for n in self._parameters]
+        )
+        self._version = version
+
+    async def close(self) -> None:
+        if self._server:
+            self._server.cancel()
+            await asyncio.wait([self._server])
+        for request in self._open:
+            request.done.cancel()
+
+    async def _serve(self) -> None:
+        try:
+            while self._open:
+                for request in await self.generator.advance(self._version):
+                    self._open.remove(request)
+                    if not request.done.done():
+                        request.done.set_result(None)
+        except Exception as error:
+            for request in self._open:
+                if not request.done.done():
+                    request.done.set_exception(error)
+
+
+def _frozen_copy(model: Any) -> Any:
+    # Naming the copies in advance keeps deepcopy from copying gradients too.
+    copies = {id(p): torch.nn.Parameter(p.detach().clone(), False) for p in model.parameters()}
+    return copy.deepcopy(model, copies)

@@ -1,0 +1,89 @@
+"""Decoding on CUDA: one graph per batch size, replayed in bursts without the host."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollwise.engines.embedded.batch import Batch, describe
+from rollwise.engines.embedded.decoder import Decoder, Draw
+from rollwise.engines.embedded.paged_attention import PieceLayout, divide
+from rollwise.engines.embedded.requests import Request
+from rollwise.model.fit import AttentionShape
+
+SMALLEST = 8
+
+
+@dataclass(frozen=True)
+class _Bucket:
+    inputs: list[Tensor]  # at fixed addresses
+    step: Callable[[], Draw]
+
+
+class GraphDecoder(Decoder):
+    burst = 16
+
+    @torch.no_grad()
+    def prepare(self, shape: AttentionShape, pages: int, max_rows: int) -> None:
+        """Compile and capture every batch size now, so that no step of the run has to."""
+        self._shape = shape
+        self._buckets: dict[int, _Bucket] = {}
+        self._pool = None
+        page_list = torch.zeros(pages + 1, dtype=torch.int64, device=self._accelerator.device)
+        for size in reversed(_batch_sizes(max_rows)):  # smaller graphs reuse the largest's memory
+            *row_fields, _, pieces, counts = (
+                self._accelerator.varying(self._on_device(array.copy()))
+                for array in self._inputs([], size, 1)
+            )
+            batch = Batch._make([*row_fields, page_list])
+            step = functools.partial(self._step, batch, PieceLayout(batch, pieces, counts))
+            self._buckets[size] = _Bucket([*batch, pieces, counts], self._captured(step))
+
+    @torch.no_grad()
+    def decode(self, requests: Sequence[Request], steps: int) -> list[Draw]:
+        rows = sum(len(request.rows) for request in requests)
+        size = min(size for size in self._buckets if size >= rows)
+        bucket = self._buckets[size]
+        for target, array in zip(bucket.inputs, self._inputs(requests, size, steps), strict=True):
+            target[: len(array)].copy_(torch.from_numpy(array), non_blocking=True)
+        return [bucket.step() for _ in range(steps)]
+
+    def _inputs(self, requests: Sequence[Request], size: int, steps: int) -> list[np.ndarray]:
+        batch = describe(requests, size)
+        return [*batch, *divide(requests, batch, steps, self._shape)]
+
+    def _captured(self, step: Callable[[], Draw]) -> Callable[[], Draw]:
+        step()  # compiles
+        if _waits_for_host(step):  # as some implementations of experts do
+            return step
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool):
+            tokens, logprobs = step()
+        self._pool = graph.pool()
+
+        def replay() -> Draw:
+            graph.replay()
+            return tokens.clone(), logprobs.clone()
+
+        return replay
+
+
+def _waits_for_host(step: Callable[[], Draw]) -> bool:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return any("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+def _batch_sizes(max_rows: int) -> list[int]:
+    """8, 16, 32, 48, 64, 96, 128, ... and `max_rows`."""
+    steps = (size << shift for shift in range(16) for size in (32, 48))
+    return [size for size in (SMALLEST, 16, *steps) if size < max_rows] + [max(SMALLEST, max_rows)]

@@ -1,0 +1,99 @@
+"""The fast path's generator: the scheduler and the decoder, working in turns."""
+
+import asyncio
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from rollwise.accelerator import GIB, Accelerator
+from rollwise.config import Config
+from rollwise.engines.embedded.cache import attach_cache, page_bytes
+from rollwise.engines.embedded.decoder import IDLE, Decoder
+from rollwise.engines.embedded.fusion import fuse_projections
+from rollwise.engines.embedded.requests import Request
+from rollwise.engines.embedded.sampler import Sampler
+from rollwise.engines.embedded.scheduler import Scheduler, pages_for
+from rollwise.errors import RollwiseError
+from rollwise.model.attention import use_our_attention
+from rollwise.model.fit import AttentionShape
+from rollwise.model.layers import install_runners
+
+DEFAULT_SHARE = 0.5  # of the memory that is free once the weights and the optimizer are in place
+MIN_ROWS, MAX_ROWS = 64, 1024
+
+
+class PagedGenerator:
+    def __init__(
+        self,
+        model: Any,
+        shape: AttentionShape,
+        sampler: Sampler,
+        eos_ids: Collection[int],
+        config: Config,
+        accelerator: Accelerator,
+        longest_prompt: int,
+    ) -> None:
+        self._eos_ids = eos_ids
+        use_our_attention(model)
+        fuse_projections(model)
+        install_runners(model, accelerator)
+        rows = min(max(config.rollout.prompts * config.rollout.samples, MIN_ROWS), MAX_ROWS)
+        pages = _cache_pages(model, shape, config, accelerator, longest_prompt, rows)
+        attach_cache(model, shape, pages, accelerator)
+        self.scheduler = Scheduler(pages, rows)
+        self._decoder = Decoder(model, sampler, eos_ids, accelerator)
+        if accelerator.has_kernels:
+            from rollwise.engines.embedded.graphs import GraphDecoder
+
+            self._decoder = GraphDecoder(model, sampler, eos_ids, accelerator)
+            self._decoder.prepare(shape, pages, rows)
+
+    def rows_per_request(self, prompt_length: int, max_tokens: int) -> int:
+        return self.scheduler.rows_per_request(prompt_length, max_tokens)
+
+    def add(self, request: Request) -> None:
+        self.scheduler.waiting.append(request)
+
+    async def advance(self, version: int) -> list[Request]:
+        """Run one burst of steps, and return the requests that are over."""
+        scheduler, decoder = self.scheduler, self._decoder
+        if cancelled := scheduler.retire():
+            return cancelled
+        decoder.prefill(scheduler.schedule(decoder.burst))
+        rows = [(request, row) for request in scheduler.running for row in request.rows]
+        most = max(request.max_tokens - len(row.sample.token_ids) for request, row in rows)
+        draws = decoder.decode(scheduler.running, min(decoder.burst, most))
+        await asyncio.sleep(0)  # the rest of the run gets its turn while the device works
+        tokens, logprobs = (torch.stack(column, 1).tolist() for column in zip(*draws, strict=True))
+        for (request, row), ids, values in zip(rows, tokens, logprobs, strict=False):
+            count = len(ids) - ids.count(IDLE)
+            request.record(row, ids[:count], values[:count], version, self._eos_ids)
+        return scheduler.retire()
+
+
+def _cache_pages(
+    model: Any,
+    shape: AttentionShape,
+    config: Config,
+    accelerator: Accelerator,
+    longest_prompt: int,
+    rows: int,
+) -> int:
+    """As many pages as a full batch can use, if the engine's share of memory holds them."""
+    trunk, branch = pages_for(longest_prompt - 1), pages_for(config.rollout.max_tokens)
+    useful = rows * (branch + 1) + max(config.rollout.prompts, MIN_ROWS) * trunk
+    free = accelerator.free_memory()
+    room = free * DEFAULT_SHARE
+    if config.engine.memory:
+        weights = sum(parameter.nbytes for parameter in model.parameters())
+        room = min(free, config.engine.memory * accelerator.total_memory() - weights)
+    size = page_bytes(shape, accelerator.dtype)
+    pages = min(useful, int(room // size))
+    if pages < trunk + branch:
+        raise RollwiseError(
+            f"the KV cache for one prompt and response takes {(trunk + branch) * size / GIB:.2f} "
+            f"GiB, and the engine has {max(room, 0) / GIB:.2f} GiB for it; raise engine.memory, "
+            "or lower rollout.max_tokens or data.max_prompt_tokens"
+        )
+    return pages

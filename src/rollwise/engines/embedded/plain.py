@@ -1,0 +1,65 @@
+"""The plain path's generator: transformers' own `generate` and cache, with our sampler."""
+
+import asyncio
+from collections import deque
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from rollwise.engines.embedded.requests import Request, Row
+from rollwise.engines.embedded.sampler import Sampler
+
+MAX_ROWS = 16
+
+
+class PlainGenerator:
+    """Batches only rows of one prompt and one length, since padding harms some architectures."""
+
+    def __init__(self, model: Any, sampler: Sampler, eos_ids: Collection[int]) -> None:
+        self._model, self._sampler, self._eos_ids = model, sampler, eos_ids
+        self._waiting: deque[Request] = deque()
+        # The checkpoint's own penalties and cuts must not reach the logits.
+        model.generation_config = GenerationConfig(
+            eos_token_id=sorted(eos_ids) or None, pad_token_id=min(eos_ids, default=0)
+        )
+
+    def rows_per_request(self, prompt_length: int, max_tokens: int) -> int:
+        return MAX_ROWS
+
+    def add(self, request: Request) -> None:
+        self._waiting.append(request)
+
+    async def advance(self, version: int) -> list[Request]:
+        request = self._waiting.popleft()
+        if not request.done.done():
+            for length in {len(row.sample.token_ids) for row in request.rows}:
+                rows = [row for row in request.rows if len(row.sample.token_ids) == length]
+                self._generate(request, [row for row in rows if not row.sample.finish], version)
+        await asyncio.sleep(0)
+        return [request]
+
+    def _generate(self, request: Request, rows: list[Row], version: int) -> None:
+        device, made = self._model.device, len(rows[0].sample.token_ids)
+        inputs = torch.tensor([[*request.prompt, *r.sample.token_ids] for r in rows], device=device)
+        seeds = torch.tensor([row.sample.seed for row in rows], device=device)
+        temperatures = torch.full((len(rows),), request.temperature, device=device)
+        draws: list[tuple[Tensor, Tensor]] = []
+
+        def force_our_draw(_: Tensor, logits: Tensor) -> Tensor:
+            places = torch.full_like(seeds, made + len(draws))
+            draws.append(self._sampler(logits, temperatures, seeds, places))
+            return torch.full_like(logits, -torch.inf).scatter_(1, draws[-1][0][:, None], 0.0)
+
+        self._model.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=request.max_tokens - made,
+            logits_processor=[force_our_draw],
+        )
+        tokens, logprobs = (torch.stack(column, 1).tolist() for column in zip(*draws, strict=True))
+        for row, ids, values in zip(rows, tokens, logprobs, strict=True):
+            count = next((i + 1 for i, token in enumerate(ids) if token in self._eos_ids), len(ids))
+            request.record(row, ids[:count], values[:count], version, self._eos_ids)

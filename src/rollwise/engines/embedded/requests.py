@@ -1,0 +1,42 @@
+"""What the engine is asked for."""
+
+import asyncio
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from rollwise.records import Sample
+
+
+@dataclass(eq=False)
+class Row:
+    """An unfinished sample, with the pages that hold its own keys and values."""
+
+    sample: Sample
+    pages: list[int] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Request:
+    """Samples of one prompt, which run together and share the prompt's pages."""
+
+    prompt: Sequence[int]
+    rows: list[Row]
+    max_tokens: int
+    temperature: float
+    done: asyncio.Future[None]  # cancelled when the caller gives up
+    pages: list[int] = field(default_factory=list)
+
+    @property
+    def trunk_length(self) -> int:
+        """The prompt's last token is each row's first input, so it is not shared."""
+        return len(self.prompt) - 1
+
+    def record(
+        self, row: Row, tokens: list[int], logprobs: list[float], version: int, eos: Collection[int]
+    ) -> None:
+        sample = row.sample
+        sample.extend(tokens, logprobs, version)
+        if tokens[-1] in eos:
+            sample.finish = "stop"
+        elif len(sample.token_ids) >= self.max_tokens:
+            sample.finish = "length"

@@ -1,0 +1,90 @@
+"""Continuous batching: which requests run next, and which pages of the KV cache they hold."""
+
+from collections import deque
+
+from rollwise.engines.embedded.requests import Request, Row
+
+PAGE = 64  # tokens
+SCRATCH_PAGE = 0  # idle rows write here; it is never handed out
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+class Scheduler:
+    """First come, first served. When pages run out, the youngest request gives up its own."""
+
+    def __init__(self, pages: int, max_rows: int) -> None:
+        self.capacity, self.max_rows = pages, max_rows
+        self.free = list(range(pages, SCRATCH_PAGE, -1))
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        self.preemptions = 0
+
+    def rows_per_request(self, prompt_length: int, max_tokens: int) -> int:
+        """The most samples of one prompt that can always finish together."""
+        fitting = (self.capacity - pages_for(prompt_length - 1)) // pages_for(max_tokens)
+        return min(fitting, self.max_rows)
+
+    def schedule(self, steps: int) -> list[Request]:
+        """Give the running requests room for `steps` more tokens; return those that just began."""
+        while sum(self._missing(request, steps) for request in self.running) > len(self.free):
+            youngest = self.running.pop()
+            self._release(youngest)
+            self.waiting.appendleft(youngest)
+            self.preemptions += 1
+        for request in self.running:
+            self._grow(request, steps)
+
+        admitted = []
+        rows = sum(len(request.rows) for request in self.running)
+        while self.waiting and rows + len(self.waiting[0].rows) <= self.max_rows:
+            # A spare page for each running row keeps a request from being preempted right away.
+            if self._missing(self.waiting[0], steps) + rows > len(self.free):
+                break
+            request = self.waiting.popleft()
+            self._grow(request, steps)
+            self.running.append(request)
+            admitted.append(request)
+            rows += len(request.rows)
+        return admitted
+
+    def retire(self) -> list[Request]:
+        """Free finished rows. Drop, and return, the requests that are complete or cancelled."""
+        for request in self.running:
+            for row in request.rows:
+                if row.sample.finish:
+                    self._give_back(row.pages)
+            request.rows = [row for row in request.rows if not row.sample.finish]
+        over = [r for r in (*self.running, *self.waiting) if not r.rows or r.done.done()]
+        if over:
+            gone = set(over)
+            self.running = [request for request in self.running if request not in gone]
+            self.waiting = deque(request for request in self.waiting if request not in gone)
+        for request in over:
+            self._release(request)
+        return over
+
+    def _needs(self, request: Request, steps: int) -> list[tuple[Request | Row, int]]:
+        def row_pages(row: Row) -> int:
+            return pages_for(min(len(row.sample.token_ids) + steps, request.max_tokens))
+
+        trunk = (request, pages_for(request.trunk_length))
+        return [trunk, *((row, row_pages(row)) for row in request.rows)]
+
+    def _missing(self, request: Request, steps: int) -> int:
+        return sum(max(0, need - len(owner.pages)) for owner, need in self._needs(request, steps))
+
+    def _grow(self, request: Request, steps: int) -> None:
+        for owner, need in self._needs(request, steps):
+            while len(owner.pages) < need:
+                owner.pages.append(self.free.pop())
+
+    def _release(self, request: Request) -> None:
+        for pages in (request.pages, *(row.pages for row in request.rows)):
+            self._give_back(pages)
+
+    def _give_back(self, pages: list[int]) -> None:
+        self.free += pages
+        pages.clear()

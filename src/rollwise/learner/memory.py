@@ -1,0 +1,85 @@
+"""Working out micro-batch and chunk sizes from the memory that is free."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from rollwise.accelerator import Accelerator
+from rollwise.config import TrainerConfig
+from rollwise.model.packing import Tree
+from rollwise.model.policy import Policy
+
+USABLE = 0.8  # of free memory; the rest covers the backward pass and fragmentation
+HEAD_SHARE = 0.2
+MIN_CHUNK_ROWS = 16
+SMALL_BATCH = 1024  # recomputing is cheaper than running batches smaller than this
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    tokens: int  # per micro-batch
+    chunk_rows: int  # of logits at a time
+    recompute: bool
+
+    def smaller(self, longest: int) -> Self | None:
+        """The plan to try after running out of memory, if there is one."""
+        rows = max(MIN_CHUNK_ROWS, self.chunk_rows // 2)
+        if self.tokens > longest:
+            return dataclasses.replace(self, tokens=self.tokens // 2, chunk_rows=rows)
+        smaller = dataclasses.replace(self, chunk_rows=rows, recompute=True)
+        return None if smaller == self else smaller
+
+
+def plan_memory(
+    policy: Policy, accelerator: Accelerator, config: TrainerConfig, longest: int, cuts: bool
+) -> MemoryPlan:
+    """`longest` is the longest sequence possible; `cuts` is whether top-k or top-p is on."""
+    embedding = policy.model.get_input_embeddings().weight
+    vocabulary, hidden = embedding.shape
+    layers = policy.model.config.get_text_config().num_hidden_layers
+    per_token = _activation_bytes(policy, accelerator.efficient_tokens // 4, longest, accelerator)
+    head_gradients = 10 * embedding.numel()
+    room = max(0.0, accelerator.free_memory() * USABLE - head_gradients)
+
+    per_logit = 6 if accelerator.compiles and not cuts else 48
+    most_logits = 2**24 if accelerator.is_cpu else 2**30
+    rows = int(min(most_logits, room * HEAD_SHARE / per_logit) // vocabulary)
+    room *= 1 - HEAD_SHARE
+
+    recompute = config.activation_checkpointing
+    if recompute is None:
+        recompute = per_token * max(longest, config.micro_batch_tokens or SMALL_BATCH) > room
+    if recompute:  # each layer's input, and one layer's activations with their gradients
+        per_token = layers * hidden * embedding.element_size() + 2 * per_token / layers
+    tokens = config.micro_batch_tokens or min(
+        accelerator.efficient_tokens, _round(room / per_token)
+    )
+    return MemoryPlan(
+        tokens if policy.fit.fast else 1, max(MIN_CHUNK_ROWS, _round(rows)), recompute
+    )
+
+
+def _activation_bytes(policy: Policy, tokens: int, longest: int, accelerator: Accelerator) -> float:
+    """What a forward pass keeps for the backward pass, per token, measured by running one."""
+    tokens = 16 if accelerator.is_cpu else tokens
+    length = min(tokens, longest)
+    tree = Tree([], [[0] * length] * (tokens // length if policy.fit.fast else 1))
+    kept: dict[int, Tensor] = {}
+
+    def keep(tensor: Tensor) -> None:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
+        policy.features([tree])
+    for parameter in policy.parameters():
+        kept.pop(parameter.untyped_storage().data_ptr(), None)
+    return sum(tensor.untyped_storage().nbytes() for tensor in kept.values()) / tree.size
+
+
+def _round(size: float) -> int:
+    """Down to 2^n or 1.5 x 2^n, so that a little more or less free memory gives the same plan."""
+    power = 1 << max(0, int(size).bit_length() - 1)
+    return power + power // 2 if size >= 1.5 * power else power

@@ -1,0 +1,86 @@
+"""AdamW on float32 master weights, whatever precision the model computes in."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollwise.accelerator import Accelerator
+from rollwise.config import OptimConfig
+from rollwise.model.policy import cast_parameters
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Optimizer:
+    def __init__(self, model: Any, config: OptimConfig, accelerator: Accelerator) -> None:
+        """Takes over a float32 model's weights, and leaves the model in the compute precision."""
+        self._max_grad_norm = config.max_grad_norm
+        originals = cast_parameters(model, accelerator.dtype)
+        self._masters: dict[str, Tensor] = {}
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        for name, parameter in model.named_parameters():
+            master = parameter if parameter.dtype == torch.float32 else originals[name]
+            master.grad = torch.zeros_like(master)
+            if master is not parameter:
+                self._copies.append((parameter, master))
+                parameter.register_post_accumulate_grad_hook(functools.partial(_add_grad, master))
+            self._masters[name] = master
+        fused = accelerator.has_fused_optimizer
+        self._adamw = torch.optim.AdamW(
+            self._masters.values(),
+            betas=config.betas,
+            weight_decay=config.weight_decay,
+            fused=fused or None,
+        )
+        # Allocated now, so that memory is planned around it and a checkpoint can load into it.
+        for master in self._masters.values():
+            self._adamw.state[master] = {name: torch.zeros_like(master) for name in MOMENTS} | {
+                "step": torch.zeros((), device=master.device if fused else "cpu")
+            }
+
+    def step(self, lr: float) -> float:
+        """Apply the summed gradient unless it is not finite. Returns its norm before clipping."""
+        norm = float(torch.nn.utils.clip_grad_norm_(self._masters.values(), self._max_grad_norm))
+        if math.isfinite(norm):
+            self._adamw.param_groups[0]["lr"] = lr
+            self._adamw.step()
+            self.refresh_model()
+        self.zero_grad()
+        return norm
+
+    def gradients(self) -> dict[str, Any]:
+        return {name: master.grad for name, master in self._masters.items()}
+
+    def zero_grad(self) -> None:
+        self._adamw.zero_grad(set_to_none=False)
+
+    @torch.no_grad()
+    def refresh_model(self) -> None:
+        """Round the master weights into the model."""
+        for parameter, master in self._copies:
+            parameter.copy_(master)
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that a checkpoint holds, under the model's own names."""
+        state = {}
+        for name, master in self._masters.items():
+            state[f"model.{name}"] = master.detach()
+            state |= {f"optim.{name}.{key}": v for key, v in self._adamw.state[master].items()}
+        return state
+
+
+def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
+    """The rate at `step`, counting from 1. No step gets a rate of 0."""
+    if step <= config.warmup_steps:
+        return config.lr * step / config.warmup_steps
+    done = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps)
+    decay = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return config.lr * decay[config.schedule]
+
+
+def _add_grad(master: Any, parameter: Tensor) -> None:
+    master.grad += parameter.grad
+    parameter.grad = None

@@ -1,0 +1,1 @@
+"""A transformers model, with a packed forward pass and a chunked head."""

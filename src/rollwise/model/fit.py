@@ -1,0 +1,143 @@
+"""The start-up check: does the fast path compute what the model's own forward pass computes?"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rollwise.model.attention import Scoring, SegmentLayout, hidden_states, our_attention
+from rollwise.model.head import ChunkedHead
+from rollwise.model.packing import Pack, Tree
+
+TOLERANCE = 1e-3  # relative; float32 rounding stays far below it
+MAX_HEAD_DIM = 256
+_PROMPT, _RESPONSES = 7, (5, 6)  # lengths in the probe
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    layers: tuple[str, ...]  # names of the attention modules
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class Fit:
+    chunked_head: bool  # the logits are our head applied to the last hidden states
+    attention: AttentionShape | None = None  # set when the fast path fits
+    obstacle: str = ""  # why it does not
+
+    @property
+    def fast(self) -> bool:
+        return self.attention is not None
+
+
+@torch.no_grad()
+def check_fit(model: Any, wanted: bool = True) -> Fit:
+    """Probe a float32 model. `wanted` is whether the fast path should be tried at all."""
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    generator = torch.Generator().manual_seed(0)
+    prompt, *responses = (
+        torch.randint(vocabulary, (length,), generator=generator).tolist()
+        for length in (_PROMPT, *_RESPONSES)
+    )
+    sequences = [torch.tensor([prompt + r[:-1]], device=model.device) for r in responses]
+    expected = torch.cat(
+        [model(input_ids=ids, use_cache=False).logits[0, _PROMPT - 1 :] for ids in sequences]
+    )
+    if not _head_fits(model, sequences[0], expected[: _RESPONSES[0]]):
+        return Fit(False, obstacle="its logits are not a plain projection of its hidden states")
+    if not wanted:
+        return Fit(True, obstacle="trainer.fast_path is off")
+    if obstacle := _config_obstacle(model):
+        return Fit(True, obstacle=obstacle)
+
+    pack = Pack.of([Tree.predicting(prompt, responses)])
+    layout = _RecordingLayout(pack)
+    inputs = (
+        torch.as_tensor(array, device=model.device) for array in (pack.tokens, pack.positions)
+    )
+    try:
+        with our_attention(model):
+            hidden = hidden_states(model, next(inputs), next(inputs), layout)
+    except Exception as error:  # model code can refuse in any way
+        return Fit(True, obstacle=f"its attention cannot be replaced ({error})")
+    if obstacle := _attention_obstacle(model.config.get_text_config(), layout):
+        return Fit(True, obstacle=obstacle)
+    if not _close(ChunkedHead(model).logits(hidden[pack.branch_rows]), expected):
+        return Fit(True, obstacle="packing changes its logits")
+    names = {module: name for name, module in model.named_modules()}
+    heads, kv_heads, head_dim, _ = layout.shapes.pop()
+    layers = tuple(names[module] for module in layout.modules)
+    return Fit(True, AttentionShape(layers, heads, kv_heads, head_dim))
+
+
+class _RecordingLayout(SegmentLayout):
+    def __init__(self, pack: Pack) -> None:
+        super().__init__(pack)
+        self.modules: list[nn.Module] = []
+        self.scorings: list[Scoring] = []
+        self.shapes: set[tuple[int, int, int, int]] = set()
+
+    def attend(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+    ) -> Tensor:
+        self.modules.append(module)
+        self.scorings.append(scoring)
+        self.shapes.add((query.shape[1], key.shape[1], key.shape[2], value.shape[2]))
+        return super().attend(module, query, key, value, scoring)
+
+
+def _head_fits(model: Any, sequence: Tensor, expected: Tensor) -> bool:
+    if type(model.get_output_embeddings()) is not nn.Linear or model.base_model is model:
+        return False
+    hidden = model.base_model(input_ids=sequence, use_cache=False)[0][0, -len(expected) :]
+    head = ChunkedHead(model)
+    return hidden.shape[-1] == head.projection.in_features and _close(head.logits(hidden), expected)
+
+
+def _config_obstacle(model: Any) -> str:
+    """What a short probe cannot show."""
+    config = model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if others := kinds - {"full_attention", "sliding_attention"}:
+        return f"it has {min(others).replace('_', ' ')} layers"
+    if getattr(model, "_is_stateful", False):
+        return "it has recurrent layers"
+    if getattr(config, "attention_chunk_size", None) or getattr(config, "index_topk", None):
+        return "it attends to chunks or to selected tokens"
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if parameters.get("rope_type") in ("dynamic", "longrope"):
+            return "its rotary embedding changes with the sequence length"
+    if not getattr(model, "_supports_attention_backend", False):
+        return "its attention cannot be replaced"
+    return ""
+
+
+def _attention_obstacle(config: Any, seen: _RecordingLayout) -> str:
+    """Whether the layers asked our attention for all that the config says they do."""
+    layers = config.num_hidden_layers
+    if len(seen.modules) != layers or len(set(seen.modules)) != layers:
+        return "not every layer has exactly one attention"
+    (_, _, key_dim, value_dim), *others = seen.shapes
+    if others or key_dim != value_dim or key_dim > MAX_HEAD_DIM:
+        return f"its heads differ in shape, or are wider than {MAX_HEAD_DIM}"
+    window = getattr(config, "sliding_window", None) or 0
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
+    if [s.window for s in seen.scorings] != [window * (k == "sliding_attention") for k in kinds]:
+        return "it applies its sliding window through a mask"
+    softcap = getattr(config, "attn_logit_softcapping", None) or 0.0
+    if any(scoring.softcap != softcap for scoring in seen.scorings):
+        return "it applies its soft cap outside the attention function"
+    return ""
+
+
+def _close(actual: Tensor, expected: Tensor) -> bool:
+    if actual.shape != expected.shape:
+        return False
+    # Centred, since a shift of all logits changes no probability but would loosen the bound.
+    spread = (expected - expected.mean(-1, keepdim=True)).norm()
+    return bool((actual - expected).norm() <= TOLERANCE * spread)

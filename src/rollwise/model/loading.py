@@ -1,0 +1,78 @@
+"""Reading a transformers model, and writing it back."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from rollwise.errors import RollwiseError
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """Everything about a model that can be known without loading its weights."""
+
+    name: str
+    config: Any  # of the text model
+    tokenizer: Any
+    eos_ids: frozenset[int]
+
+    @classmethod
+    def open(cls, name: str) -> Self:
+        transformers.logging.disable_progress_bar()
+        with _loading(name):
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        sources = [tokenizer, config]
+        with contextlib.suppress(OSError):  # the file is optional
+            sources.append(GenerationConfig.from_pretrained(name))
+        declared = [getattr(source, "eos_token_id", None) for source in sources]
+        ids = {i for value in declared for i in (value if isinstance(value, list) else [value])}
+        return cls(name, config, tokenizer, frozenset(ids - {None}))
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.config, "max_position_embeddings", None)
+
+    def load_model(self, device: torch.device) -> Any:
+        """The model in float32, with dropout off."""
+        # SDPA has no soft cap, and transformers drops it there without a word.
+        capped = getattr(self.config, "attn_logit_softcapping", None)
+        with _loading(self.name):
+            model, report = AutoModelForCausalLM.from_pretrained(
+                self.name,
+                dtype=torch.float32,
+                attn_implementation="eager" if capped else None,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
+        if missing := sorted(report["missing_keys"]):
+            raise RollwiseError(
+                f"{self.name} lacks {len(missing)} weights of a causal language model, "
+                f"such as {missing[0]}"
+            )
+        return model.to(device).eval()
+
+    def save(self, model: Any, folder: Path) -> None:
+        # transformers refuses to save sampling settings that it accepted when loading.
+        generation, model.generation_config = model.generation_config, GenerationConfig()
+        try:
+            model.save_pretrained(folder)
+        finally:
+            model.generation_config = generation
+        generation.to_json_file(folder / "generation_config.json")
+        self.tokenizer.save_pretrained(folder)
+
+
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        where = "folder" if Path(name).is_dir() else "name (there is no such folder)"
+        raise RollwiseError(f"cannot load a model from the {where} {name!r}: {error}") from None

@@ -1,0 +1,146 @@
+"""Attention over a pack on CUDA: the tile kernels as a differentiable operator."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor, nn
+
+from rollwise.accelerator import Accelerator
+from rollwise.model import tile_kernels
+from rollwise.model.attention import Scoring
+from rollwise.model.packing import Pack
+
+TILE = 128
+
+
+class Blocks(NamedTuple):
+    block: int  # divides TILE
+    step: int
+    warps: int
+    stages: int
+
+
+# Tuned on an H200, for heads of up to 256 bytes. Wider ones need smaller blocks to fit.
+FORWARD = Blocks(128, 64, 8, 3)
+QUERY_GRADIENT = Blocks(128, 64, 8, 3)
+KEY_GRADIENT = Blocks(128, 64, 8, 2)
+WIDE = Blocks(32, 32, 4, 1)
+LARGE_SHARED_MEMORY = 160_000
+
+
+class TileLayout:
+    def __init__(self, pack: Pack, accelerator: Accelerator) -> None:
+        tiles = [(first, *s) for s in pack.segments for first in range(s.start, s.end, TILE)]
+        tiles.append((0,) * len(tiles[0]))  # does nothing; a table of one row would recompile
+        self._tiles, self._positions = (
+            accelerator.varying(torch.tensor(values, dtype=torch.int32, device=accelerator.device))
+            for values in (tiles, pack.positions)
+        )
+
+    def attend(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+    ) -> Tensor:
+        tensors = (query.contiguous(), key.contiguous(), value.contiguous())
+        settings = (scoring.scale, scoring.window, scoring.softcap)
+        return _forward(*tensors, self._tiles, self._positions, *settings)[0]
+
+
+def kernel_constants(query: Tensor, key: Tensor, scoring: Scoring) -> dict[str, Any]:
+    _, heads, dim = query.shape
+    return {
+        "HEADS": heads,
+        "KV_HEADS": key.shape[1],
+        "DIM": dim,
+        "WIDTH": max(16, triton.next_power_of_2(dim)),
+        "SCALE": scoring.scale,
+        "WINDOW": scoring.window,
+        "SOFTCAP": scoring.softcap,
+    }
+
+
+def has_room_for_large_blocks(query: Tensor) -> bool:
+    if query.element_size() > 2 or query.shape[-1] > 128:
+        return False
+    properties = torch.cuda.get_device_properties(query.device)
+    return properties.shared_memory_per_multiprocessor >= LARGE_SHARED_MEMORY
+
+
+def _launch(
+    kernel: Any, blocks: Blocks, heads: int, tensors: tuple[Any, ...], scoring: Scoring, **more: Any
+) -> None:
+    query, key, *_, tiles, _ = tensors
+    block, step, warps, stages = blocks if has_room_for_large_blocks(query) else WIDE
+    kernel[heads, len(tiles), TILE // block](
+        *tensors,
+        **kernel_constants(query, key, scoring),
+        **more,
+        BLOCK=block,
+        STEP=step,
+        num_warps=warps,
+        num_stages=stages,
+    )
+
+
+def _outputs(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
+
+
+def _gradients(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return torch.empty_like(query), torch.empty_like(key), torch.empty_like(value)
+
+
+@torch.library.custom_op("rollwise::tile_attention", mutates_args=())
+def _forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tiles: Tensor,
+    positions: Tensor,
+    scale: float,
+    window: int,
+    softcap: float,
+) -> tuple[Tensor, Tensor]:
+    out, lse = _outputs(query)
+    tensors = (query, key, value, out, lse, None, None, None, tiles, positions)
+    scoring = Scoring(scale, window, softcap)
+    _launch(tile_kernels.over_keys, FORWARD, query.shape[1], tensors, scoring, BACKWARD=False)
+    return out, lse
+
+
+@torch.library.custom_op("rollwise::tile_attention_backward", mutates_args=())
+def _backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tiles: Tensor,
+    positions: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    scale: float,
+    window: int,
+    softcap: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad_query, grad_key, grad_value = _gradients(query, key, value)
+    delta = torch.empty_like(lse)  # each query's output times its gradient
+    scoring, heads = Scoring(scale, window, softcap), query.shape[1]
+    tensors = (query, key, value, out, lse, grad_out, grad_query, delta, tiles, positions)
+    _launch(tile_kernels.over_keys, QUERY_GRADIENT, heads, tensors, scoring, BACKWARD=True)
+    tensors = (query, key, value, lse, grad_out, delta, grad_key, grad_value, tiles, positions)
+    _launch(tile_kernels.over_queries, KEY_GRADIENT, key.shape[1], tensors, scoring)
+    return grad_query, grad_key, grad_value
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.settings = inputs[5:]
+
+
+def _differentiate(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return *_backward(*ctx.saved_tensors, grad_out.contiguous(), *ctx.settings), *[None] * 5
+
+
+_forward.register_fake(_outputs)
+_backward.register_fake(_gradients)
+_forward.register_autograd(_differentiate, setup_context=_save)

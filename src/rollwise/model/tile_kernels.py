@@ -1,0 +1,214 @@
+"""Triton kernels for attention over a pack, forward and backward.
+
+Each program takes BLOCK tokens of one segment and loops over just the tokens they interact with,
+STEP at a time, so no mask over the pack is ever built. Tensors are [tokens, heads, DIM] and
+contiguous. Scores are kept in base 2.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+TILE_FIELDS = tl.constexpr(6)  # a tile's first token, then its `Segment`
+
+
+@triton.jit
+def load_rows(
+    base: tl.tensor, rows: tl.tensor, valid: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Vectors of DIM numbers, zero-padded to WIDTH, which is a power of two."""
+    dims = tl.arange(0, WIDTH)[None, :]
+    mask = valid[:, None] if DIM == WIDTH else valid[:, None] & (dims < DIM)
+    return tl.load(base + rows[:, None] * DIM + dims, mask=mask, other=0.0)
+
+
+@triton.jit
+def store_rows(
+    base: tl.tensor,
+    rows: tl.tensor,
+    valid: tl.tensor,
+    values: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    dims = tl.arange(0, WIDTH)[None, :]
+    mask = valid[:, None] if DIM == WIDTH else valid[:, None] & (dims < DIM)
+    tl.store(base + rows[:, None] * DIM + dims, values.to(base.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def score(a: tl.tensor, b: tl.tensor, SCALE: tl.constexpr, SOFTCAP: tl.constexpr) -> tl.tensor:
+    products = tl.dot(a, tl.trans(b), input_precision="ieee")
+    if SOFTCAP > 0:
+        scores = (2 * tl.sigmoid(products * (2 * SCALE / SOFTCAP)) - 1) * (SOFTCAP * LOG2_E)  # tanh
+    else:
+        scores = products * (SCALE * LOG2_E)
+    return scores
+
+
+@triton.jit
+def softmax_step(
+    scores: tl.tensor, values: tl.tensor, peak: tl.tensor, total: tl.tensor, summed: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Fold one block of keys into a running softmax."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    shrink = tl.exp2(peak - new_peak)
+    weights = tl.exp2(scores - new_peak[:, None])
+    summed = tl.dot(
+        weights.to(values.dtype), values, summed * shrink[:, None], input_precision="ieee"
+    )
+    return new_peak, total * shrink + tl.sum(weights, 1), summed
+
+
+@triton.jit
+def _score_gradient(scores: tl.tensor, upstream: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+    if SOFTCAP > 0:
+        tanh = scores / (SOFTCAP * LOG2_E)
+        upstream = upstream * (1 - tanh * tanh)
+    return upstream
+
+
+@triton.jit
+def _visible(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    valid: tl.tensor,
+    positions: tl.tensor,
+    last: tl.tensor,
+    WINDOW: tl.constexpr,
+) -> tl.tensor:
+    visible = valid & (keys <= queries)
+    if WINDOW > 0:
+        query_positions = tl.load(positions + tl.minimum(queries, last))
+        visible = visible & (query_positions - tl.load(positions + tl.minimum(keys, last)) < WINDOW)
+    return visible
+
+
+@triton.jit
+def over_keys(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    grad_out_ptr: tl.tensor,
+    grad_q_ptr: tl.tensor,
+    delta_ptr: tl.tensor,
+    tiles: tl.tensor,
+    positions: tl.tensor,
+    BACKWARD: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """The output of a block of queries or, going BACKWARD, their gradient."""
+    head, tile = tl.program_id(0), tiles + tl.program_id(1) * TILE_FIELDS
+    first = tl.load(tile) + tl.program_id(2) * BLOCK
+    start, end = tl.load(tile + 1), tl.load(tile + 2)
+    if first >= end:
+        return
+    trunk_start, trunk_end = tl.load(tile + 3), tl.load(tile + 4)
+    queries = first + tl.arange(0, BLOCK)
+    rows, live = queries * HEADS + head, queries < end
+    q = load_rows(q_ptr, rows, live, DIM, WIDTH)
+    summed = tl.zeros([BLOCK, WIDTH], tl.float32)
+    peak = tl.full([BLOCK], -1e30, tl.float32)
+    total = tl.zeros([BLOCK], tl.float32)
+    if BACKWARD:
+        grad_out = load_rows(grad_out_ptr, rows, live, DIM, WIDTH)
+        out = load_rows(out_ptr, rows, live, DIM, WIDTH)
+        delta = tl.sum(out.to(tl.float32) * grad_out.to(tl.float32), 1)
+        tl.store(delta_ptr + rows, delta, mask=live)
+        lse = tl.load(lse_ptr + rows, mask=live, other=0.0)
+
+    trunk_steps = tl.cdiv(trunk_end - trunk_start, STEP)
+    for step in range(trunk_steps + tl.cdiv(tl.minimum(first + BLOCK, end) - start, STEP)):
+        in_trunk = step < trunk_steps
+        origin = tl.where(in_trunk, trunk_start, start - trunk_steps * STEP)
+        keys = origin + step * STEP + tl.arange(0, STEP)
+        valid = keys < tl.where(in_trunk, trunk_end, end)
+        kv_rows = keys * KV_HEADS + head // (HEADS // KV_HEADS)
+        k = load_rows(k_ptr, kv_rows, valid, DIM, WIDTH)
+        v = load_rows(v_ptr, kv_rows, valid, DIM, WIDTH)
+        scores = score(q, k, SCALE, SOFTCAP)
+        visible = _visible(
+            queries[:, None], keys[None, :], valid[None, :], positions, end - 1, WINDOW
+        )
+        if BACKWARD:
+            weights = tl.where(visible, tl.exp2(scores - lse[:, None]), 0.0)
+            grad_weights = tl.dot(grad_out, tl.trans(v), input_precision="ieee")
+            grad = _score_gradient(scores, weights * (grad_weights - delta[:, None]), SOFTCAP)
+            summed = tl.dot(grad.to(k.dtype), k, summed, input_precision="ieee")
+        else:
+            scores = tl.where(visible, scores, float("-inf"))
+            peak, total, summed = softmax_step(scores, v, peak, total, summed)
+
+    if BACKWARD:
+        store_rows(grad_q_ptr, rows, live, summed * SCALE, DIM, WIDTH)
+    else:
+        store_rows(out_ptr, rows, live, summed / total[:, None], DIM, WIDTH)
+        tl.store(lse_ptr + rows, peak + tl.log2(total), mask=live)
+
+
+@triton.jit
+def over_queries(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    grad_out_ptr: tl.tensor,
+    delta_ptr: tl.tensor,
+    grad_k_ptr: tl.tensor,
+    grad_v_ptr: tl.tensor,
+    tiles: tl.tensor,
+    positions: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """The gradients of a block of keys and values, summed over every query that sees them."""
+    kv_head, tile = tl.program_id(0), tiles + tl.program_id(1) * TILE_FIELDS
+    first = tl.load(tile) + tl.program_id(2) * BLOCK
+    end, readers_end = tl.load(tile + 2), tl.load(tile + 5)
+    if first >= end:
+        return
+    keys = first + tl.arange(0, BLOCK)
+    kv_rows, live = keys * KV_HEADS + kv_head, keys < end
+    k = load_rows(k_ptr, kv_rows, live, DIM, WIDTH)
+    v = load_rows(v_ptr, kv_rows, live, DIM, WIDTH)
+    grad_k = tl.zeros([BLOCK, WIDTH], tl.float32)
+    grad_v = tl.zeros([BLOCK, WIDTH], tl.float32)
+
+    SHARING: tl.constexpr = HEADS // KV_HEADS
+    for step in range(tl.cdiv(readers_end - first, STEP) * SHARING):
+        queries = first + step // SHARING * STEP + tl.arange(0, STEP)
+        rows = queries * HEADS + kv_head * SHARING + step % SHARING
+        valid = queries < readers_end
+        q = load_rows(q_ptr, rows, valid, DIM, WIDTH)
+        grad_out = load_rows(grad_out_ptr, rows, valid, DIM, WIDTH)
+        lse = tl.load(lse_ptr + rows, mask=valid, other=0.0)
+        delta = tl.load(delta_ptr + rows, mask=valid, other=0.0)
+        scores = score(k, q, SCALE, SOFTCAP)
+        visible = _visible(
+            queries[None, :], keys[:, None], valid[None, :], positions, readers_end - 1, WINDOW
+        )
+        weights = tl.where(visible, tl.exp2(scores - lse[None, :]), 0.0)
+        grad_v = tl.dot(weights.to(q.dtype), grad_out, grad_v, input_precision="ieee")
+        grad_weights = tl.dot(v, tl.trans(grad_out), input_precision="ieee")
+        grad = _score_gradient(scores, weights * (grad_weights - delta[None, :]), SOFTCAP)
+        grad_k = tl.dot(grad.to(q.dtype), q, grad_k, input_precision="ieee")
+
+    store_rows(grad_k_ptr, kv_rows, live, grad_k * SCALE, DIM, WIDTH)
+    store_rows(grad_v_ptr, kv_rows, live, grad_v, DIM, WIDTH)

@@ -1,0 +1,56 @@
+"""The plain data that travels between the parts of a run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+Messages = list[dict[str, Any]]
+Metrics = dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    content: str | Messages  # as the file has it
+    token_ids: list[int]  # as the model sees it
+    columns: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def question(self) -> str:
+        """The text, or the last message."""
+        return self.content if isinstance(self.content, str) else self.content[-1]["content"]
+
+
+@dataclass
+class Sample:
+    """One response. The four lists hold one entry per token."""
+
+    seed: int
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # the sampler's
+    loss_mask: list[bool] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)  # updates that the sampler's weights had seen
+    finish: Literal["stop", "length"] | None = None
+    text: str = ""  # for rewards and people; never encoded again
+    reward: float | None = None
+    advantage: float = 0.0
+
+    def extend(self, token_ids: list[int], logprobs: list[float], version: int) -> None:
+        """Append tokens that the model sampled."""
+        self.token_ids += token_ids
+        self.logprobs += logprobs
+        self.loss_mask += [True] * len(token_ids)
+        self.versions += [version] * len(token_ids)
+
+
+@dataclass
+class Group:
+    prompt: Prompt
+    samples: list[Sample]
+
+
+@dataclass(frozen=True)
+class Result:
+    output: Path  # the run folder
+    model: Path  # the trained model, for `from_pretrained` or `vllm serve`
+    metrics: list[Metrics]  # the lines of metrics.jsonl

@@ -1,0 +1,90 @@
+"""The run as it goes: a live view on a terminal, and plain lines anywhere else."""
+
+import statistics
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.console import Group as Stack
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from rollwise.records import Group, Metrics
+from rollwise.report.text import excerpt, printable
+
+BARS = "▁▂▃▄▅▆▇█"
+TREND_WIDTH = 40
+SHOWN = {
+    "reward": ".3f",
+    "response_tokens": ".0f",
+    "truncated": ".0%",
+    "entropy": ".3f",
+    "grad_norm": ".3g",
+    "logprob_gap": ".1e",
+    "step_s": ".2f",
+}
+
+
+class Terminal:
+    def __init__(self, steps: int, console: Console | None = None) -> None:
+        self._steps = steps
+        self._console = console or Console(markup=False, emoji=False, highlight=False)
+        self._live = Live(console=self._console, auto_refresh=False)
+        self._rewards: list[float] = []
+        self._seconds: list[float] = []
+        self._said: set[str] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def notice(self, message: str) -> None:
+        self._console.print(Text(printable(message)), soft_wrap=True)
+
+    def notice_once(self, kind: str, message: str) -> None:
+        if kind not in self._said:
+            self._said.add(kind)
+            self.notice(message)
+
+    def step(self, metrics: Metrics, example: Group) -> None:
+        step, reward = int(metrics["step"] or 0), metrics["reward"]
+        self._rewards += [] if reward is None else [reward]
+        self._seconds = [*self._seconds[-9:], metrics["step_s"] or 0.0]
+        left = timedelta(seconds=round(statistics.median(self._seconds) * (self._steps - step)))
+        figures = "  ".join(
+            f"{name} {metrics[name]:{style}}"
+            for name, style in SHOWN.items()
+            if metrics.get(name) is not None
+        )
+        if not self._console.is_interactive:
+            self.notice(f"step {step}/{self._steps}  {figures}  left {left}")
+            return
+        progress = Table.grid(padding=(0, 2))
+        bar = ProgressBar(self._steps, step, width=TREND_WIDTH)
+        progress.add_row(f"step {step}/{self._steps}", bar, f"{left} left")
+        progress.add_row(
+            "reward", _sparkline(self._rewards), "" if reward is None else f"{reward:.3f}"
+        )
+        width, sample = 2 * self._console.width - 20, example.samples[0]
+        self._live.update(
+            Stack(
+                progress,
+                Text(figures, style="dim"),
+                Text.assemble(("prompt    ", "bold"), excerpt(example.prompt.question, width)),
+                Text.assemble(("response  ", "bold"), excerpt(sample.text, width)),
+            )
+        )
+        self._live.start()
+        self._live.refresh()
+
+
+def _sparkline(values: Sequence[float]) -> str:
+    size = -(-len(values) // TREND_WIDTH) or 1
+    means = [statistics.fmean(values[i : i + size]) for i in range(0, len(values), size)]
+    low, high = min(means, default=0), max(means, default=0)
+    return "".join(BARS[round((m - low) / (high - low or 1) * (len(BARS) - 1))] for m in means)

@@ -1,0 +1,1 @@
+"""Text to numbers, in workers that can be killed."""

@@ -1,0 +1,60 @@
+"""Prompts to scored groups. Each group is graded as it finishes, while the rest generate."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rollwise.config import Config
+from rollwise.data.order import prompt_index, sample_seeds
+from rollwise.engines import Engine
+from rollwise.errors import RollwiseError
+from rollwise.records import Group, Prompt, Sample
+from rollwise.rewards.grader import Grader
+from rollwise.tasks import gather
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    config: Config
+    prompts: Sequence[Prompt]
+    held_out: Sequence[Prompt]
+    tokenizer: Any
+    engine: Engine
+    grader: Grader
+    notify: Callable[[str], None]
+
+    async def for_step(self, step: int) -> list[Group]:
+        rollout, seed = self.config.rollout, self.config.seed
+        groups = [
+            Group(
+                self.prompts[prompt_index(seed, place, len(self.prompts))],
+                [Sample(sample_seed) for sample_seed in sample_seeds(seed, place, rollout.samples)],
+            )
+            for place in range((step - 1) * rollout.prompts, step * rollout.prompts)
+        ]
+        return await self._complete(groups, rollout.temperature)
+
+    async def for_evaluation(self) -> list[Group]:
+        """One greedy response to each held-out prompt."""
+        return await self._complete([Group(p, [Sample(0)]) for p in self.held_out], 0.0)
+
+    async def _complete(self, groups: list[Group], temperature: float) -> list[Group]:
+        await gather(self._complete_one(group, temperature) for group in groups)
+        if errors := self.grader.take_errors():
+            samples = sum(len(group.samples) for group in groups)
+            message = f"the reward failed on {len(errors)} of {samples} samples. The first time:"
+            if len(errors) > samples / 2:
+                raise RollwiseError(f"{message}\n{errors[0]}")
+            self.notify(f"warning: {message}\n{errors[0]}")
+        return groups
+
+    async def _complete_one(self, group: Group, temperature: float) -> None:
+        max_tokens = self.config.rollout.max_tokens
+        await self.engine.generate(group.prompt.token_ids, group.samples, max_tokens, temperature)
+        for sample in group.samples:
+            # An EOS id need not be one of the tokenizer's special tokens.
+            ids = sample.token_ids[:-1] if sample.finish == "stop" else sample.token_ids
+            sample.text = self.tokenizer.decode(
+                ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
+        await self.grader.score(group)
