@@ -53,7 +53,7 @@ def attend_piece(
     q = load_rows(q_ptr, rows * HEADS + heads, live, DIM, WIDTH)
     if WINDOW > 0:
         oldest = tl.load(lengths + rows, mask=live, other=0) - WINDOW
-        oldest += tl.load(trunk_lengths + rows, mask=live & in_trunk, other=0)
+        oldest += tl.load(trunk_lengths + rows, mask=live, other=0) * tl.load(piece + 6)
 
     summed = tl.zeros([BLOCK, WIDTH], tl.float32)
     peak = tl.full([BLOCK], -1e30, tl.float32)

@@ -1,0 +1,36 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def run_settings(tiny_model, tmp_path):
+    """Dotted settings of a whole run that takes a second."""
+    return {
+        "model": str(tiny_model),
+        "output": str(tmp_path / "run"),
+        "steps": 3,
+        "reward": "tiny:low_words",
+        "data.train": str(tiny.write_prompts(tmp_path / "train.jsonl")),
+        "rollout.prompts": 4,
+        "rollout.samples": 4,
+        "rollout.max_tokens": 8,
+        "optim.lr": 1e-2,
+        "trainer.device": "cpu",
+        "grading.workers": 0,
+    }

@@ -1,0 +1,62 @@
+"""The slow, obvious computation that the fast paths must equal. It shares no code with them."""
+
+import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+
+def logprobs(model, groups, temperature=1.0, top_k=0, top_p=1.0):
+    """Each sample's log-probabilities, from one right-padded batch with full logits."""
+    pairs = [(g.prompt.token_ids, s.token_ids) for g in groups for s in g.samples]
+    width = max(len(prompt) + len(response) for prompt, response in pairs)
+    ids = torch.zeros(len(pairs), width, dtype=torch.long, device=model.device)
+    mask = torch.zeros_like(ids)
+    for row, (prompt, response) in enumerate(pairs):
+        ids[row, : len(prompt + response)] = torch.tensor(prompt + response)
+        mask[row, : len(prompt + response)] = 1
+    logits = model(input_ids=ids, attention_mask=mask, use_cache=False).logits.float()
+    result = []
+    for row, (prompt, response) in enumerate(pairs):
+        scores = logits[row, len(prompt) - 1 : len(prompt + response) - 1] / temperature
+        chosen = ids[row, len(prompt) : len(prompt + response), None]
+        cut = TopKLogitsWarper(top_k)(None, scores) if top_k else scores
+        cut = TopPLogitsWarper(top_p)(None, cut) if top_p < 1 else cut
+        cut = cut.scatter(1, chosen, scores.gather(1, chosen))
+        result.append(cut.log_softmax(-1).gather(1, chosen)[:, 0])
+    return result
+
+
+def gradients(model, groups, **sampling):
+    """The gradient of the importance-weighted policy loss, averaged over all the step's tokens."""
+    samples = [sample for group in groups for sample in group.samples]
+    total = 0
+    for sample, values in zip(samples, logprobs(model, groups, **sampling), strict=True):
+        weight = (values.detach() - values.new_tensor(sample.logprobs)).exp().clamp(max=2)
+        total -= (sample.advantage * weight * values * values.new_tensor(sample.loss_mask)).sum()
+    model.zero_grad()
+    (total / sum(sum(sample.loss_mask) for sample in samples)).backward()
+    return {name: p.grad.clone() for name, p in model.named_parameters()}
+
+
+@torch.no_grad()
+def gaps(model, groups, **sampling):
+    """How far each token's recorded log-probability is from the model's."""
+    recorded = [value for g in groups for sample in g.samples for value in sample.logprobs]
+    return (torch.cat(logprobs(model, groups, **sampling)).cpu() - torch.tensor(recorded)).abs()
+
+
+def relative_error(actual, expected):
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        actual, expected = (
+            torch.cat([d[k].flatten() for k in expected]) for d in (actual, expected)
+        )
+    return float((actual.float() - expected.float()).norm() / expected.float().norm())
+
+
+def attention(query, key, value, visible, scale, softcap=0.0):
+    """[tokens, heads, dim] in float64, with `visible` as [queries, keys]."""
+    sharing = query.shape[1] // key.shape[1]
+    key, value = (t.double().repeat_interleave(sharing, 1) for t in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query.double(), key) * scale
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value)

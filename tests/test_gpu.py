@@ -1,0 +1,94 @@
+"""The compiled bfloat16 path, with CUDA graphs. Run with `pytest -m gpu`."""
+
+import copy
+import statistics
+
+import pytest
+import torch
+
+import naive
+import rollwise
+import tiny
+from rollwise.config import from_dotted
+from rollwise.learner.batches import MicroBatch
+from rollwise.learner.objective import PolicyObjective
+
+pytestmark = pytest.mark.gpu
+CUDA = {"trainer.device": "cuda", "rollout.max_tokens": 150}
+SHAPES = [(140, [4, 200, 1, 77]), (1, [30, 7]), (17, [129, 2, 64])]
+SIZE = {"hidden_size": 256, "intermediate_size": 512}
+CASES = pytest.mark.parametrize(
+    ("architecture", "compiled"),
+    [("qwen3", True), ("gemma2", False), ("qwen3_moe", False), ("qwen3_next", False)],
+)
+
+
+def references(architecture):
+    """A float32 model, and the same in bfloat16, whose distance from it is the noise."""
+    exact = tiny.model(architecture, **SIZE).cuda()
+    rounded = copy.deepcopy(exact)
+    for parameter in rounded.parameters():
+        parameter.data = parameter.data.bfloat16()
+    return exact, rounded
+
+
+@CASES
+def test_the_learner_is_within_bfloat16_noise(architecture, compiled):
+    (exact, rounded), groups = references(architecture), tiny.made_up_groups(SHAPES)
+    learner = tiny.learner(copy.deepcopy(exact), CUDA | {"trainer.compile": compiled})
+    learner.backward(groups, version=0)
+    expected = naive.gradients(exact, groups)
+    noise = naive.relative_error(naive.gradients(rounded, groups), expected)
+    error = naive.relative_error(learner.optimizer.gradients(), expected)
+    print(f"{architecture}: gradient error {error:.4f}, noise {noise:.4f}")
+    assert error < 1.5 * noise
+
+    batch, run = MicroBatch(groups), tiny.config(CUDA | {"trainer.compile": compiled})
+    objective = PolicyObjective(batch, 1, run.rollout, tiny.device(run))
+    learner.policy(batch.trees(), objective, 100)
+    with torch.no_grad():
+        expected, noisy = (torch.cat(naive.logprobs(model, groups)) for model in (exact, rounded))
+    error, noise = ((values - expected).abs().mean() for values in (objective.logprobs, noisy))
+    print(f"{architecture}: log-probability error {error:.4f}, noise {noise:.4f}")
+    assert error < 1.5 * noise
+
+
+@CASES
+def test_the_engine_is_within_bfloat16_noise(architecture, compiled):
+    exact, rounded = references(architecture)
+    engine = tiny.engine(copy.deepcopy(exact), CUDA | {"trainer.compile": compiled})
+    groups = tiny.generate(engine, [1, 9, 140, 200], samples=5, max_tokens=150)
+    with torch.no_grad():
+        expected, noisy = (torch.cat(naive.logprobs(model, groups)) for model in (exact, rounded))
+    error, noise = naive.gaps(exact, groups).mean(), (noisy - expected).abs().mean().cpu()
+    print(f"{architecture}: sampler error {error:.4f}, noise {noise:.4f}")
+    assert error < 1.5 * noise
+
+
+def test_in_float32_graphs_sample_what_the_cpu_samples_even_when_short_of_pages():
+    model, lengths = tiny.model(), [1, 9, 140, 200, 64, 65]
+    sampling = {"rollout.top_p": 0.95, "rollout.max_tokens": 150}
+    expected = tiny.generate(tiny.engine(model, sampling), lengths, max_tokens=150)
+    engine = tiny.engine(
+        model, CUDA | sampling | {"trainer.dtype": "float32", "trainer.compile": False}
+    )
+    scheduler = engine.generator.scheduler
+    scheduler.capacity, scheduler.free = 18, scheduler.free[:18]
+    groups = tiny.generate(engine, lengths, max_tokens=150)
+    assert tiny.token_ids(groups) == tiny.token_ids(expected)
+    assert naive.gaps(model, groups, top_p=0.95).max() < 1e-4
+
+
+def test_reward_rises(run_settings, tmp_path):
+    settings = run_settings | {
+        "model": tiny.save(tmp_path / "model", **SIZE),
+        "trainer.device": "cuda",
+        "steps": 30,
+        "rollout.samples": 8,
+        "rollout.max_tokens": 20,
+        "optim.lr": 1e-3,
+    }
+    rewards = [line["reward"] for line in rollwise.train(from_dotted(settings)).metrics]
+    first, last = statistics.mean(rewards[:3]), statistics.mean(rewards[-3:])
+    print(f"reward {first:.3f} to {last:.3f}")
+    assert last > first + 0.3

@@ -1,0 +1,110 @@
+"""The Triton kernels against plain attention: on the GPU if there is one, else interpreted."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import naive
+from rollwise.accelerator import Accelerator
+from rollwise.engines.embedded.batch import Batch, describe
+from rollwise.engines.embedded.cache import GatherLayout, slots_of
+from rollwise.engines.embedded.requests import Request, Row
+from rollwise.engines.embedded.scheduler import PAGE, Scheduler
+from rollwise.model.attention import Scoring, SegmentLayout
+from rollwise.model.fit import AttentionShape
+from rollwise.model.packing import Pack, Tree
+from rollwise.records import Sample
+
+pytest.importorskip("triton")
+
+from rollwise.engines.embedded.paged_attention import PieceLayout, divide
+from rollwise.model.tile_attention import TileLayout
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ON_GPU = [pytest.mark.gpu] if DEVICE == "cuda" else []
+CASES = pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "scoring", "dtype"),
+    [
+        pytest.param(2, 1, 16, Scoring(0.3), torch.float32, marks=ON_GPU),
+        pytest.param(6, 2, 24, Scoring(0.5, window=45, softcap=2.0), torch.float32, marks=ON_GPU),
+        pytest.param(16, 8, 128, Scoring(0.1), torch.bfloat16, marks=pytest.mark.gpu),
+        pytest.param(14, 2, 64, Scoring(0.1, window=100), torch.bfloat16, marks=pytest.mark.gpu),
+        pytest.param(4, 1, 256, Scoring(0.1, softcap=3.0), torch.bfloat16, marks=pytest.mark.gpu),
+    ],
+)
+TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
+
+
+@CASES
+def test_attention_over_a_pack(heads, kv_heads, dim, scoring, dtype):
+    shapes = [(135, [3, 40]), (0, [130, 1]), (5, [])]
+    pack = Pack.of([Tree([0] * trunk, [[0] * n for n in lengths]) for trunk, lengths in shapes])
+    count = len(pack.tokens)
+    visible = torch.zeros(count, count, dtype=torch.bool)
+    first = 0
+    for trunk, lengths in shapes:
+        start = first + trunk
+        for length in (0, *lengths):
+            sequence = [*range(first, first + trunk), *range(start, start + length)]
+            for place, token in enumerate(sequence):
+                visible[token, sequence[: place + 1][-scoring.window :]] = True
+            start += length
+        first = start
+
+    torch.manual_seed(0)
+    *inputs, upstream = (
+        torch.randn(count, n, dim, device=DEVICE, dtype=dtype, requires_grad=True)
+        for n in (heads, kv_heads, kv_heads, heads)
+    )
+    expected = naive.attention(*inputs, visible.to(DEVICE), scoring.scale, scoring.softcap)
+    wanted = (expected.detach(), *torch.autograd.grad(expected, inputs, upstream.double()))
+    for layout in (TileLayout(pack, Accelerator(torch.device(DEVICE), dtype)), SegmentLayout(pack)):
+        output = layout.attend(None, *inputs, scoring)
+        results = (output.detach(), *torch.autograd.grad(output, inputs, upstream))
+        for actual, reference in zip(results, wanted, strict=True):
+            assert naive.relative_error(actual, reference) < TOLERANCE[dtype]
+
+
+@CASES
+def test_attention_over_the_paged_cache(heads, kv_heads, dim, scoring, dtype):
+    shapes = [(300, [0, 63, 64, 270]), (1, [5]), (66, [2] * 11)]
+    scheduler = Scheduler(pages=64, max_rows=16)
+    scheduler.free.reverse()
+    for prompt_length, lengths in shapes:
+        rows = [Row(Sample(0, [0] * length)) for length in lengths]
+        scheduler.waiting.append(Request([0] * prompt_length, rows, 999, 1.0, None))
+    requests = scheduler.schedule(steps=4)
+    host = describe(requests, 18)
+    plan = divide(requests, host, 4, AttentionShape((), heads, kv_heads, dim))
+    batch = Batch._make(torch.as_tensor(array, device=DEVICE) for array in host)
+
+    torch.manual_seed(0)
+    query = torch.randn(18, heads, dim, device=DEVICE, dtype=dtype)
+    keys, values = torch.full((2, 65 * PAGE, kv_heads, dim), torch.nan, device=DEVICE, dtype=dtype)
+    seen = [
+        [*slots_of(r.pages, r.trunk_length), *slots_of(row.pages, len(row.sample.token_ids) + 1)]
+        for r in requests
+        for row in r.rows
+    ]
+    for cache in (keys, values):
+        for slots in ([0], *seen):
+            cache[slots] = torch.randn_like(cache[slots])
+    module = SimpleNamespace(paged_keys=keys, paged_values=values)
+
+    pieces, counts = (torch.as_tensor(array, device=DEVICE) for array in plan)
+    for layout in (PieceLayout(batch, pieces, counts), GatherLayout(batch)):
+        output = layout.attend(module, query, keys, values, scoring)
+        assert output.isfinite().all()  # idle rows too
+        for row, slots in enumerate(seen):
+            slots = slots[-scoring.window :]
+            everything = torch.ones(1, len(slots), dtype=torch.bool, device=DEVICE)
+            expected = naive.attention(
+                query[row, None],
+                keys[slots],
+                values[slots],
+                everything,
+                scoring.scale,
+                scoring.softcap,
+            )
+            assert naive.relative_error(output[row], expected[0]) < TOLERANCE[dtype]

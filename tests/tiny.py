@@ -1,0 +1,178 @@
+"""Tiny random models, and the pieces of a run built around them."""
+
+import asyncio
+import json
+import random
+
+import tokenizers
+import torch
+import transformers
+
+from rollwise import accelerator
+from rollwise.config import from_dotted
+from rollwise.engines.embedded.engine import EmbeddedEngine
+from rollwise.learner.learner import Learner
+from rollwise.model.fit import check_fit
+from rollwise.records import Group, Prompt, Sample
+
+VOCABULARY = 96
+BOS, EOS, END_OF_TURN = 1, 2, 3
+SPECIAL = ["<unk>", "<bos>", "<eos>", "<end>", "<user>", "<system>", "<assistant>"]
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}> {{ m.content }} <end> {% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% if think %} w9{% endif %}{% endif %}"
+)
+WINDOW = 6
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+ARCHITECTURES = {
+    "llama": {"attention_dropout": 0.5},
+    "qwen2": {"hidden_size": 48, "num_attention_heads": 6, "tie_word_embeddings": True},
+    "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
+    "gemma2": {
+        "head_dim": 16,
+        "query_pre_attn_scalar": 4,
+        "sliding_window": WINDOW,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+    },
+    "gpt2": {"n_inner": 64},
+    "qwen3_moe": {"head_dim": 16, **_EXPERTS},
+    "qwen3_next": {
+        "head_dim": 16,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "shared_expert_intermediate_size": 32,
+        **_EXPERTS,
+    },
+}
+
+
+def model(architecture="qwen3", seed=0, **changes):
+    """Its weights are large, so that attention is sharp and a mistake in it shows."""
+    settings = _COMMON | ARCHITECTURES.get(architecture, {}) | changes
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(architecture, **settings)
+    made = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    with torch.no_grad():
+        for parameter in made.parameters():
+            spread = 1.2 / config.hidden_size**0.5 if parameter.ndim > 1 else 0.1
+            parameter += spread * torch.randn_like(parameter)
+    return made.eval()
+
+
+def tokenizer(adds_bos=False, template=TEMPLATE):
+    words = SPECIAL + [f"w{i}" for i in range(len(SPECIAL), VOCABULARY)]
+    levels = tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, unk_token="<unk>")
+    backend = tokenizers.Tokenizer(levels)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(SPECIAL)
+    if adds_bos:
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single="<bos> $A", special_tokens=[("<bos>", BOS)]
+        )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<bos>", eos_token="<eos>", chat_template=template
+    )
+
+
+def save(folder, architecture="qwen3", **changes):
+    model(architecture, **changes).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def write_prompts(path, count=12):
+    rng = random.Random(0)
+    texts = (" ".join(f"w{rng.randrange(10, 90)}" for _ in range(3 + i % 4)) for i in range(count))
+    return write_rows(path, [{"prompt": text, "answer": "w50"} for text in texts])
+
+
+def low_words(response):
+    """A reward that a tiny model can learn: the share of its words below w30."""
+    words = response.split()
+    return sum(int(word[1:]) < 30 for word in words) / max(1, len(words))
+
+
+def config(settings=None):
+    base = {"model": "unused", "reward": "math", "data.train": "unused", "trainer.device": "cpu"}
+    return from_dotted(base | {"rollout.prompts": 4, "rollout.max_tokens": 24} | (settings or {}))
+
+
+def device(config):
+    return accelerator.select(config.trainer.device, config.trainer.dtype, config.trainer.compile)
+
+
+def learner(made, settings=None):
+    run = config(settings)
+    made = made.to(device(run).device)
+    return Learner(made, check_fit(made, run.trainer.fast_path), run, device(run), longest=64)
+
+
+def engine(made, settings=None, eos_ids=(EOS,), longest_prompt=200):
+    run = config(settings)
+    made = made.to(device(run).device)
+    fit = check_fit(made, run.trainer.fast_path)
+    for parameter in made.parameters():
+        parameter.data = parameter.data.to(device(run).dtype)
+    return EmbeddedEngine(made, fit, eos_ids, run, device(run), longest_prompt)
+
+
+def prompt(length, seed=0):
+    rng = random.Random(seed * 1000 + length)
+    return Prompt("", [rng.randrange(len(SPECIAL), VOCABULARY) for _ in range(length)])
+
+
+def generate(an_engine, prompt_lengths, samples=4, max_tokens=24, temperature=1.0, seed=0):
+    groups = [
+        Group(prompt(length), [Sample(seed + 100 * place + i) for i in range(samples)])
+        for place, length in enumerate(prompt_lengths)
+    ]
+
+    async def run():
+        await asyncio.gather(
+            *(
+                an_engine.generate(g.prompt.token_ids, g.samples, max_tokens, temperature)
+                for g in groups
+            )
+        )
+
+    asyncio.run(run())
+    return groups
+
+
+def made_up_groups(shapes, seed=0):
+    """Groups of random tokens, from (prompt length, response lengths) pairs."""
+    rng = random.Random(seed)
+    groups = []
+    for prompt_length, lengths in shapes:
+        samples = [Sample(0, advantage=rng.gauss(0, 1)) for _ in lengths]
+        for sample, length in zip(samples, lengths, strict=True):
+            tokens = [rng.randrange(VOCABULARY) for _ in range(length)]
+            sample.extend(tokens, [rng.uniform(-6, -4) for _ in tokens], version=0)
+        groups.append(Group(prompt(prompt_length, seed), samples))
+    return groups
+
+
+def token_ids(groups):
+    return [sample.token_ids for group in groups for sample in group.samples]
