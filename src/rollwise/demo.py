@@ -15,12 +15,14 @@ SETTINGS = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "output": "runs/demo",
     "reward": f"{__name__}:reward",
-    "steps": 20,
+    "steps": 18,
     "data.system": "Be brief.",
-    "rollout.prompts": 4,
-    "rollout.samples": 8,
+    "rollout.prompts": 6,
+    "rollout.samples": 5,
+    "rollout.temperature": 0.7,
     "rollout.max_tokens": 10,
-    "optim.lr": 2e-5,
+    "optim.lr": 3e-5,
+    "optim.betas": (0.8, 0.99),
     "optim.schedule": "linear",
     "trainer.compile": False,  # compiling would take longer than the run
 }

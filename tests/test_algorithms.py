@@ -1,0 +1,79 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollwise.algorithms.advantages import group_advantages
+from rollwise.algorithms.distribution import Cut, score_tokens
+from rollwise.algorithms.losses import clipped_policy_loss
+
+
+def test_advantages_use_the_sample_standard_deviation():
+    assert group_advantages([1, 0, 0, 0]) == pytest.approx([1.5, -0.5, -0.5, -0.5], abs=1e-5)
+
+
+@given(st.floats(-1e6, 1e6), st.integers(1, 16))
+def test_equal_rewards_give_exactly_zero(reward, count):
+    assert group_advantages([reward] * count) == [0.0] * count
+    assert group_advantages([0.35] * count) == [0.0] * count
+
+
+def test_one_outlier_does_not_blow_up():
+    assert max(map(abs, group_advantages([0.35] * 7 + [0]))) == pytest.approx(7 / 8**0.5, 1e-4)
+
+
+def test_an_unscored_sample_stays_out_of_the_baseline():
+    centred = group_advantages([1, None, 0, 1], normalise=False)
+    assert centred == pytest.approx([1 / 3, 0, -2 / 3, 1 / 3])
+    assert group_advantages([None, 1.0]) == group_advantages([None, None]) == [0, 0]
+
+
+@given(st.lists(st.none() | st.floats(-100, 100), min_size=1, max_size=16))
+def test_advantages_sum_to_zero_and_are_bounded(rewards):
+    advantages = group_advantages(rewards)
+    assert sum(advantages) == pytest.approx(0, abs=1e-6)
+    assert max(map(abs, advantages)) <= len(rewards) ** 0.5
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "mismatch", "loss", "gradient"),
+    [
+        (1.0, 2.0, 1.0, -2.0, -2.0),
+        (1.5, 1.0, 1.0, -1.2, 0.0),  # clipped
+        (1.5, -1.0, 1.0, 1.5, 1.5),  # a change for the worse never is
+        (0.5, -1.0, 1.0, 0.8, 0.0),
+        (1.0, 1.0, 0.5, -0.5, -0.5),  # the mismatch weighs, and does not clip
+        (1.0, 1.0, 9.0, -2.0, -2.0),
+    ],
+)
+def test_the_policy_loss(ratio, advantage, mismatch, loss, gradient):
+    old = torch.tensor([-3.0])
+    now = (old + math.log(ratio)).requires_grad_()
+    value = clipped_policy_loss(now, old, old - math.log(mismatch), torch.tensor([advantage]))
+    value.backward()
+    assert (value.item(), now.grad.item()) == pytest.approx((loss, gradient), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "cut", "token", "expected"),
+    [
+        (0.5, Cut(), 0, -0.1429),
+        (1.0, Cut(top_k=2), 0, -0.3133),
+        (1.0, Cut(top_p=0.8), 0, -0.3133),
+        (1.0, Cut(top_k=99), 0, -0.4076),
+        (1.0, Cut(top_k=1), 2, -2.1269),  # the sampled token survives the cut
+    ],
+)
+def test_scoring_follows_temperature_and_cut(temperature, cut, token, expected):
+    logits = torch.tensor([[2.0, 1.0, 0.0]])
+    floor = cut.floor(logits, temperature)
+    logprobs, _ = score_tokens(logits, torch.tensor([token]), temperature, floor)
+    assert logprobs.item() == pytest.approx(expected, abs=1e-4)
+
+
+def test_entropy_is_that_of_the_cut_distribution():
+    logits = torch.tensor([[1.0, 1.0, -3.0]])
+    _, entropy = score_tokens(logits, torch.tensor([0]), 1.0, Cut(top_k=2).floor(logits, 1.0))
+    assert entropy.item() == pytest.approx(math.log(2))

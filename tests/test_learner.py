@@ -1,0 +1,226 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import naive
+import tiny
+from rollwise import RollwiseError
+from rollwise.accelerator import Accelerator
+from rollwise.config import OptimConfig
+from rollwise.learner.batches import MicroBatch, micro_batches
+from rollwise.learner.checkpoints import Checkpoints
+from rollwise.learner.memory import MemoryPlan
+from rollwise.learner.objective import PolicyObjective
+from rollwise.learner.optimizer import Optimizer, learning_rate
+from rollwise.model.packing import Pack
+
+SHAPES = [(9, [4, 13]), (3, [3, 7])]
+NO_ALARM = {"trainer.max_logprob_gap": 100}
+shapes = st.lists(
+    st.tuples(st.integers(1, 20), st.lists(st.integers(1, 20), min_size=1, max_size=5)),
+    min_size=1,
+    max_size=5,
+)
+
+
+def state_of(learner):
+    return {name: tensor.clone() for name, tensor in learner.optimizer.state().items()}
+
+
+@given(shapes)
+def test_a_pack_holds_each_sequence_with_its_prompt_once(shape):
+    groups = tiny.made_up_groups(shape)
+    pack = Pack.of(MicroBatch(groups).trees())
+    assert len(pack.tokens) == sum(prompt - 1 + sum(lengths) for prompt, lengths in shape)
+    branches = [s for s in pack.segments if s.start in pack.branch_rows]
+    expected = [g.prompt.token_ids + s.token_ids[:-1] for g in groups for s in g.samples]
+    for segment, sequence in zip(branches, expected, strict=True):
+        rows = [*range(segment.trunk_start, segment.trunk_end), *range(segment.start, segment.end)]
+        assert pack.tokens[rows].tolist() == sequence
+        assert pack.positions[rows].tolist() == list(range(len(sequence)))
+
+
+@given(shapes, st.integers(1, 80))
+def test_micro_batches_keep_every_sample_in_order_within_the_budget(shape, budget):
+    groups = tiny.made_up_groups(shape)
+    batches = list(micro_batches(groups, budget))
+    assert [s for batch in batches for s in batch.samples] == MicroBatch(groups).samples
+    for batch in batches:
+        assert sum(tree.size for tree in batch.trees()) <= budget or len(batch.samples) == 1
+
+
+def test_the_loss_is_a_mean_over_tokens_not_over_samples():
+    (group,) = tiny.made_up_groups([(2, [1, 3])])
+    for sample, advantage in zip(group.samples, (-4.0, 0.0), strict=True):
+        sample.advantage = advantage
+        sample.logprobs = [-math.log(tiny.VOCABULARY)] * len(sample.token_ids)
+    config = tiny.config()
+    objective = PolicyObjective(MicroBatch([group]), 4, config.rollout, tiny.device(config))
+    assert objective(torch.zeros(4, tiny.VOCABULARY), slice(0, 4)).item() == pytest.approx(1.0)
+
+
+def test_an_empty_response_changes_no_gradient():
+    groups = tiny.made_up_groups([(5, [4, 0, 6])])
+    learner = tiny.learner(tiny.model())
+    learner.backward(groups, version=0)
+    del groups[0].samples[1]
+    expected = naive.gradients(tiny.model(), groups)
+    assert naive.relative_error(learner.optimizer.gradients(), expected) < 1e-4
+
+
+def test_a_fully_masked_batch_gives_no_nan():
+    groups = tiny.made_up_groups([(5, [2, 2])])
+    for sample in groups[0].samples:
+        sample.loss_mask = [False, False]
+    learner = tiny.learner(tiny.model())
+    assert learner.train(groups, 1)["grad_norm"] == 0
+    assert all(tensor.isfinite().all() for tensor in learner.optimizer.state().values())
+
+
+def test_a_mismatch_stops_the_run_before_the_update():
+    groups = tiny.generate(tiny.engine(tiny.model()), [5, 9], temperature=0.5)
+    groups[0].samples[0].advantage = 1.0
+    metrics = tiny.learner(tiny.model(), {"rollout.temperature": 0.5}).train(groups, 1)
+    assert metrics["logprob_gap"] <= metrics["logprob_gap_max"] < 1e-4
+
+    learner = tiny.learner(tiny.model())  # scores at temperature 1
+    before = state_of(learner)
+    with pytest.raises(RollwiseError, match="sampler and trainer disagree"):
+        learner.train(groups, 1)
+    torch.testing.assert_close(state_of(learner), before, rtol=0, atol=0)
+
+
+def test_the_gap_is_measured_when_no_group_has_an_advantage():
+    groups = tiny.generate(tiny.engine(tiny.model()), [5, 9])
+    metrics = tiny.learner(tiny.model()).train(groups, 1)
+    assert metrics["logprob_gap"] < 1e-4
+    assert metrics["grad_norm"] == 0
+
+
+def test_the_gap_counts_only_tokens_of_the_current_weights():
+    groups = tiny.generate(tiny.engine(tiny.model()), [5])
+    stale = groups[0].samples[0]
+    stale.logprobs[0], stale.versions[0] = -50.0, -1
+    assert tiny.learner(tiny.model()).backward(groups, version=0)["logprob_gap_max"] < 1e-4
+
+
+def test_a_step_is_adamw_on_the_clipped_gradient():
+    reference, groups = tiny.model(), tiny.made_up_groups(SHAPES)
+    learner = tiny.learner(tiny.model(), NO_ALARM | {"optim.lr": 1e-3, "optim.max_grad_norm": 0.1})
+    adamw = torch.optim.AdamW(reference.parameters(), 1e-3, weight_decay=0)
+    for step in (1, 2):
+        naive.gradients(reference, groups)
+        norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.1)
+        adamw.step()
+        assert learner.train(groups, step)["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+        assert norm > 0.1
+    torch.testing.assert_close(learner.weights(), dict(reference.named_parameters()))
+
+
+def test_bfloat16_gradients_are_summed_in_float32():
+    groups = tiny.made_up_groups(SHAPES)
+    learner = tiny.learner(
+        tiny.model(), {"trainer.dtype": "bfloat16", "trainer.micro_batch_tokens": 1}
+    )
+    learner.backward(groups, version=0)
+    gradients = learner.optimizer.gradients()
+    assert {weight.dtype for weight in learner.weights().values()} == {torch.bfloat16}
+    assert all((gradient != gradient.bfloat16()).any() for gradient in gradients.values())
+    assert naive.relative_error(gradients, naive.gradients(tiny.model(), groups)) < 0.1
+
+
+def test_tiny_updates_add_up_under_bfloat16_even_across_a_resume(tmp_path):
+    def fresh():
+        layer = torch.nn.Linear(1, 1, bias=False)
+        torch.nn.init.ones_(layer.weight)
+        device = Accelerator(torch.device("cpu"), torch.bfloat16)
+        return layer, Optimizer(layer, OptimConfig(), device)
+
+    checkpoints = Checkpoints(tmp_path, keep=1)
+    for half in (1, 2):
+        layer, optimizer = fresh()
+        if checkpoint := checkpoints.latest(print):
+            checkpoint.load_into(optimizer.state())
+        for _ in range(500):
+            layer.weight.sum().backward()
+            optimizer.step(1e-6)
+        checkpoints.save(half, optimizer.state(), {})
+        checkpoints.wait()
+    assert optimizer.state()["model.weight"].item() == pytest.approx(0.999, abs=1e-4)
+
+
+def test_a_nan_gradient_changes_nothing_and_repeated_ones_stop_the_run():
+    learner, groups = tiny.learner(tiny.model(), NO_ALARM), tiny.made_up_groups(SHAPES)
+    learner.train(groups, 1)
+    before = state_of(learner)
+    hook = learner.policy.model.model.norm.weight.register_hook(lambda grad: grad * torch.nan)
+    assert math.isnan(learner.train(groups, 2)["grad_norm"])
+    learner.train(groups, 3)
+    with pytest.raises(RollwiseError, match="not finite for 3 steps"):
+        learner.train(groups, 4)
+    torch.testing.assert_close(state_of(learner), before, rtol=0, atol=0)
+    hook.remove()
+    assert math.isfinite(learner.train(groups, 5)["grad_norm"])
+
+
+def test_running_out_of_memory_repeats_the_step_in_smaller_batches():
+    learner, groups = tiny.learner(tiny.model()), tiny.made_up_groups([(3, [9]), (9, [50, 50])])
+    learner.plan = MemoryPlan(110, 64, False)
+
+    def refuse_large(_, inputs):
+        if inputs[0].shape[1] > 70:
+            raise torch.OutOfMemoryError
+
+    learner.policy.model.model.norm.register_forward_pre_hook(refuse_large)
+    learner.backward(groups, version=0)
+    assert learner.plan.tokens == 55
+    expected = naive.gradients(tiny.model(), groups)
+    assert naive.relative_error(learner.optimizer.gradients(), expected) < 1e-4
+    with pytest.raises(RollwiseError, match="out of device memory"):
+        learner.backward(tiny.made_up_groups([(9, [90])]), version=0)
+
+
+@pytest.mark.parametrize(("free", "recompute"), [(2**30, False), (2**22, True)])
+def test_activations_are_recomputed_only_when_memory_is_short(monkeypatch, free, recompute):
+    monkeypatch.setattr(Accelerator, "free_memory", lambda _: free)
+    learner, calls = tiny.learner(tiny.model()), []
+    learner.backward(tiny.made_up_groups(SHAPES), version=0)
+    learner.policy.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    learner.backward(tiny.made_up_groups([(2, [2])]), version=0)
+    assert learner.plan.recompute == recompute
+    assert len(calls) == 1 + recompute
+
+
+def test_no_tensor_holds_more_logits_than_one_chunk():
+    rows = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and result.shape[-1:] == (tiny.VOCABULARY,):
+                rows.append(result.numel() // tiny.VOCABULARY)
+            return result
+
+    learner = tiny.learner(tiny.model())
+    learner.plan = MemoryPlan(999, 50, False)
+    with Watch():
+        learner.backward(tiny.made_up_groups([(5, [100, 100])]), version=0)
+    assert max(rows) == 50
+
+
+@pytest.mark.parametrize(
+    ("settings", "rates"),
+    [
+        ({}, [1, 1, 1, 1]),
+        ({"schedule": "linear"}, [1, 0.75, 0.5, 0.25]),
+        ({"schedule": "cosine", "warmup_steps": 2}, [0.5, 1, 1, 0.5]),
+        ({"warmup_steps": 4}, [0.25, 0.5, 0.75, 1]),
+    ],
+)
+def test_schedules(settings, rates):
+    config = OptimConfig(lr=1, **settings)
+    assert [learning_rate(config, step, 4) for step in (1, 2, 3, 4)] == pytest.approx(rates)
