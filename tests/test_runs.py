@@ -6,17 +6,17 @@ import shutil
 import statistics
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
 import pytest
+import servers
+import tiny
 import torch
 import transformers
 from safetensors.torch import load_file
 
 import rollwise
-import tiny
 from rollwise import RollwiseError, config
 from rollwise.learner import checkpoints
 from rollwise.learner.learner import Learner
@@ -241,9 +241,5 @@ def test_a_killed_command_leaves_no_process_and_resumes(run_settings, tmp_path):
         next(line for line in run.stdout if line.startswith("step 3/"))
         children = psutil.Process(run.pid).children(recursive=True)
         run.kill()
-    assert children
-    deadline = time.monotonic() + 10
-    while any(c.is_running() and c.status() != psutil.STATUS_ZOMBIE for c in children):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+    servers.assert_all_end(children)
     assert [line["step"] for line in train(settings | {"steps": 12}).metrics] == list(range(1, 13))

@@ -119,8 +119,7 @@ def config(settings=None):
     return from_dotted(base | {"rollout.prompts": 4, "rollout.max_tokens": 24} | (settings or {}))
 
 
-def device(config):
-    return accelerator.select(config.trainer.device, config.trainer.dtype, config.trainer.compile)
+device = accelerator.for_run
 
 
 def learner(made, settings=None):

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib
 import importlib.util
+import os
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,9 +13,12 @@ from typing import Any, TypeVar, cast
 import psutil
 import torch
 
+from rollwise.config import Config
 from rollwise.errors import RollwiseError
 
 GIB = 2**30
+VISIBILITY = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
+ASCEND_NZ = "VLLM_ASCEND_ENABLE_NZ"
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -43,21 +47,49 @@ class Accelerator:
         """A forward pass over more tokens than this takes more memory and no less time."""
         return 2048 if self.is_cpu else 16384
 
-    def total_memory(self) -> int:
-        total = psutil.virtual_memory().total if self.is_cpu else self._module.mem_get_info()[1]
-        return min(total, self.memory_cap or total)
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def visible_devices(self) -> list[str]:
+        """The devices that this run may use, as another process must name them; ours first."""
+        listed = os.environ.get(VISIBILITY[self.device.type])
+        count = self._module.device_count()
+        names = [name.strip() for name in listed.split(",")] if listed else map(str, range(count))
+        devices = list(names)[:count]
+        return [devices.pop(self.device.index), *devices]
+
+    def vllm_environment(self, devices: list[str], sleeps: bool) -> dict[str, str]:
+        """What vLLM needs on this hardware. A user's setting that conflicts is an error."""
+        if self.is_cpu:
+            return {}
+        allocator = f"PYTORCH_{self.device.type.upper()}_ALLOC_CONF"
+        if sleeps and "expandable_segments:True" in os.environ.get(allocator, ""):
+            raise RollwiseError(f"vLLM cannot sleep with expandable_segments in {allocator}")
+        needed = {VISIBILITY[self.device.type]: ",".join(devices)}
+        if self.device.type == "npu":
+            if os.environ.get(ASCEND_NZ, "0") != "0":
+                raise RollwiseError(f"weights cannot be synced in the NZ layout; unset {ASCEND_NZ}")
+            needed[ASCEND_NZ] = "0"
+        return needed
+
+    def device_memory(self) -> int:
+        return psutil.virtual_memory().total if self.is_cpu else self._module.mem_get_info()[1]
+
+    def release_cache(self) -> None:
+        """Hand memory that torch holds unused back to the device, for other processes."""
+        if not self.is_cpu:
+            self._module.synchronize()
+            self._module.empty_cache()
 
     def free_memory(self) -> int:
         """Bytes that this process can still allocate."""
         if self.is_cpu:
             free, used = psutil.virtual_memory().available, psutil.Process().memory_info().rss
         else:
-            self._module.empty_cache()
+            self.release_cache()
             free, used = self._module.mem_get_info()[0], self._module.memory_reserved()
         return min(free, self.memory_cap - used) if self.memory_cap else free
-
-    def synchronize(self) -> None:
-        self._module.synchronize()
 
     def compile(self, function: Function) -> Function:
         """`function`, compiled where that pays. Mark the sizes that vary with `varying`."""
@@ -74,9 +106,8 @@ class Accelerator:
         return torch.get_device_module(self.device)
 
 
-def select(
-    kind: str = "auto", dtype: str = "auto", compile: bool = True, memory_gib: float | None = None
-) -> Accelerator:
+def for_run(config: Config) -> Accelerator:
+    kind, dtype, memory_gib = config.trainer.device, config.trainer.dtype, config.max_memory_gib
     present = ["cuda"] if torch.cuda.is_available() else []
     if kind in ("auto", "npu") and not present and importlib.util.find_spec("torch_npu"):
         importlib.import_module("torch_npu")
@@ -96,7 +127,9 @@ def select(
         device = torch.device(device.type, module.current_device())
         if cap:
             module.set_per_process_memory_fraction(min(1.0, cap / module.mem_get_info()[1]))
-    return Accelerator(device, getattr(torch, dtype), compile and device.type == "cuda", cap)
+    return Accelerator(
+        device, getattr(torch, dtype), config.trainer.compile and device.type == "cuda", cap
+    )
 
 
 @functools.cache

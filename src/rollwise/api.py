@@ -15,10 +15,10 @@ def train(config: Config) -> Result:
     """Run, or resume, the training that `config` describes."""
     from rollwise import loop
 
-    return _complete(loop.run(config))
+    return complete(loop.run(config))
 
 
-def _complete(work: Coroutine[Any, Any, T]) -> T:
+def complete(work: Coroutine[Any, Any, T]) -> T:
     if asyncio._get_running_loop() is None:
         return asyncio.run(work)
     # A notebook's thread already runs an event loop, so ours gets a thread of its own.

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,18 +28,36 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: list[str]) -> None:
+    argv = _joined(argv)
     # Tables take keys of the user's choosing, and a typo deserves the config's suggestion.
     flags = [word.split("=")[0][2:] for word in argv if word.startswith("--")]
     parser = _parser(extra_keys=[flag for flag in flags if flag not in ("", "help")])
     given = vars(parser.parse_args(argv))
     command, file = given.pop("command"), given.pop("file", None)
     overrides = {key: _parse_value(key, text) for key, text in given.items()}
+    settings = (config.read_toml(file) if file else {}) | overrides
     if command == "demo":
         from rollwise import demo
 
-        demo.run(overrides)
+        demo.run(settings)
+    elif command == "doctor":
+        from rollwise import doctor
+
+        doctor.run(settings)
     else:
-        api.train(config.from_dotted((config.read_toml(file) if file else {}) | overrides))
+        api.train(config.from_dotted(settings))
+
+
+def _joined(argv: list[str]) -> list[str]:
+    """`--key value` as `--key=value`, so that a value may itself start with a dash."""
+    words = iter(argv)
+    needs_value = re.compile(r"--(?!help$)[^=]+").fullmatch
+    return [
+        f"{word}={value}"
+        if needs_value(word) and (value := next(words, None)) is not None
+        else word
+        for word in words
+    ]
 
 
 def _parser(extra_keys: Sequence[str]) -> argparse.ArgumentParser:
@@ -59,8 +78,10 @@ def _parser(extra_keys: Sequence[str]) -> argparse.ArgumentParser:
 
     add_command("demo", "Learn a small real task, with no files to prepare.", ["output", "seed"])
     train = add_command("train", "Train a model. The same command again resumes.", list(known))
-    train.usage = "%(prog)s [run.toml] [--section.key VALUE ...]"
-    train.add_argument("file", nargs="?", type=Path, default=None, help="A TOML config.")
+    doctor = add_command("doctor", "Check that engine and learner agree on this hardware.", [])
+    for command in (train, doctor):
+        command.usage = "%(prog)s [run.toml] [--section.key VALUE ...]"
+        command.add_argument("file", nargs="?", type=Path, default=None, help="A TOML config.")
     return parser
 
 

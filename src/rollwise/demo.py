@@ -11,7 +11,7 @@ from rollwise.report.folder import EVAL_SAMPLES, RunFolder
 from rollwise.report.text import excerpt
 
 TRAIN_PROMPTS, HELD_OUT_PROMPTS, SHOWN = 1000, 100, 6
-SETTINGS = {
+SETTINGS: dict[str, Any] = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "output": "runs/demo",
     "reward": f"{__name__}:reward",

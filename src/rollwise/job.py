@@ -10,13 +10,10 @@ from rollwise import accelerator, files, resume
 from rollwise.config import Config
 from rollwise.data.prompts import PromptSet
 from rollwise.data.rows import Row
-from rollwise.engines import Engine
-from rollwise.engines.embedded.engine import EmbeddedEngine
 from rollwise.errors import RollwiseError
 from rollwise.learner.checkpoints import Checkpoints
-from rollwise.learner.learner import Learner
-from rollwise.model.fit import check_fit
 from rollwise.model.loading import ModelFiles
+from rollwise.pair import Pair
 from rollwise.records import Result
 from rollwise.report.folder import METRICS, RunFolder
 from rollwise.report.reporter import Reporter
@@ -29,8 +26,7 @@ from rollwise.rollouts import Rollouts
 class Job:
     first_step: int
     rollouts: Rollouts
-    learner: Learner
-    engine: Engine
+    pair: Pair
     reporter: Reporter
     folder: RunFolder
     checkpoints: Checkpoints
@@ -38,12 +34,12 @@ class Job:
     identity: dict[str, Any]
 
     def save_checkpoint(self, step: int) -> None:
-        self.checkpoints.save(step, self.learner.optimizer.state(), self.identity)
+        self.checkpoints.save(step, self.pair.learner.optimizer.state(), self.identity)
 
     def finish(self) -> Result:
         self.checkpoints.wait()  # so that a folder with a model always has its checkpoint
         with files.atomic_folder(self.folder.model) as partial:
-            self.model_files.save(self.learner.policy.model, partial)
+            self.model_files.save(self.pair.learner.policy.model, partial)
         self.rollouts.notify(f"The trained model is in {self.folder.model}")
         return Result(self.folder.path, self.folder.model, list(self.folder.read(METRICS)))
 
@@ -56,10 +52,8 @@ async def build(
     terminal: Terminal,
     stack: contextlib.AsyncExitStack,
 ) -> Job:
-    notify, trainer = terminal.notice, config.trainer
-    device = accelerator.select(
-        trainer.device, trainer.dtype, trainer.compile, config.max_memory_gib
-    )
+    notify = terminal.notice
+    device = accelerator.for_run(config)
     model_files = ModelFiles.open(config.model)
     sets = {path: _prompts(path, rows[path], model_files, config, notify) for path in rows}
     prompts, held_out = sets[config.data.train], sets[config.data.eval] if config.data.eval else ()
@@ -70,32 +64,23 @@ async def build(
     identity = resume.identity(config, prompts.fingerprint())
     checkpoint = resume.find_start(config, identity, folder, checkpoints, notify)
 
-    dtype = str(device.dtype).removeprefix("torch.")
-    notify(f"Training {config.model} on {len(prompts):,} prompts ({device.device}, {dtype})")
-    model = model_files.load_model(device.device)
-    fit = check_fit(model, trainer.fast_path)
-    if not fit.fast:
-        notify(f"This model takes the plain, slower path: {fit.obstacle}.")
-    learner = Learner(model, fit, config, device, longest_prompt + config.rollout.max_tokens)
-    if checkpoint:
-        notify(f"Resuming from {checkpoint.folder}")
-        checkpoint.load_into(learner.optimizer.state())
-        learner.optimizer.refresh_model()
+    notify(
+        f"Training {config.model} on {len(prompts):,} prompts, "
+        f"in {device.dtype_name} on {device.device}"
+    )
+    pair = Pair(config, model_files, device, longest_prompt, notify, stack)
+    await pair.start(folder.path, checkpoint)
     done = checkpoint.step if checkpoint else 0
-
-    engine = EmbeddedEngine(model, fit, model_files.eos_ids, config, device, longest_prompt)
-    stack.push_async_callback(engine.close)
-    await engine.load_weights(learner.weights(), version=done)
 
     checkpoints.set_aside_after(done)
     if folder.rewind(done if checkpoint else -1) and not checkpoint:
         notify("No checkpoint here, so starting at step 1. Earlier logs are in discarded-*.jsonl.")
     folder.write_config(config.resolved())
-    rollouts = Rollouts(config, prompts, held_out, model_files.tokenizer, engine, grader, notify)
-    reporter = Reporter(folder, terminal)
-    return Job(
-        done + 1, rollouts, learner, engine, reporter, folder, checkpoints, model_files, identity
+    rollouts = Rollouts(
+        config, prompts, held_out, model_files.tokenizer, pair.engine, grader, notify
     )
+    reporter = Reporter(folder, terminal)
+    return Job(done + 1, rollouts, pair, reporter, folder, checkpoints, model_files, identity)
 
 
 def _prompts(

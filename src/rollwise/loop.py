@@ -12,7 +12,7 @@ from rollwise.startup import start
 
 async def run(config: Config) -> Result:
     async with start(config) as job:
-        rollouts, learner, engine, reporter = job.rollouts, job.learner, job.engine, job.reporter
+        rollouts, pair, reporter = job.rollouts, job.pair, job.reporter
 
         if config.data.eval and job.first_step == 1:
             baseline = reporter.evaluation(0, await rollouts.for_evaluation())
@@ -25,9 +25,10 @@ async def run(config: Config) -> Result:
                     groups = await rollouts.for_step(step)
                 with _timed(metrics, "train_s"):
                     _assign_advantages(groups)
-                    metrics |= learner.train(groups, step)
+                    async with pair.learners_turn():
+                        metrics |= pair.learner.train(groups, step)
                 with _timed(metrics, "sync_s"):
-                    await engine.load_weights(learner.weights(), version=step)
+                    await pair.sync(version=step)
 
             if config.data.eval and _is_due(step, config.eval.every, config.steps):
                 metrics |= reporter.evaluation(step, await rollouts.for_evaluation())

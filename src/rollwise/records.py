@@ -1,6 +1,6 @@
 """The plain data that travels between the parts of a run."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -41,6 +41,14 @@ class Sample:
         self.logprobs += logprobs
         self.loss_mask += [True] * len(token_ids)
         self.versions += [version] * len(token_ids)
+
+
+def unfinished(samples: Iterable[Sample], max_tokens: int) -> list[Sample]:
+    """The samples that may still grow. Those at `max_tokens` are marked as cut off."""
+    growing = [sample for sample in samples if not sample.finish]
+    for sample in growing:
+        sample.finish = "length" if len(sample.token_ids) >= max_tokens else None
+    return [sample for sample in growing if not sample.finish]
 
 
 @dataclass

@@ -1,8 +1,10 @@
 """Running coroutines together."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
-from typing import TypeVar
+import concurrent.futures
+import threading
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -17,3 +19,18 @@ async def gather(work: Iterable[Awaitable[T]]) -> list[T]:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         raise
+
+
+async def in_thread(function: Callable[..., T], *args: Any) -> T:
+    """Like `asyncio.to_thread`, but a call that never returns does not hold up the exit."""
+    result: concurrent.futures.Future[T] = concurrent.futures.Future()
+    result.set_running_or_notify_cancel()
+
+    def call() -> None:
+        try:
+            result.set_result(function(*args))
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return await asyncio.wrap_future(result)

@@ -1,10 +1,11 @@
 """Engines turn prompts into tokens, and take new weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from torch import Tensor
 
+from rollwise.errors import RollwiseError
 from rollwise.records import Sample
 
 
@@ -14,11 +15,14 @@ class Engine(Protocol):
     ) -> None:
         """Extend each unfinished sample, in place, to an EOS token or to `max_tokens` in all.
 
-        Samples that have tokens are continued. Cancelling the call keeps what was sampled so
-        far. Temperature 0 is greedy. A call may outlive any number of `load_weights`.
+        Samples that have tokens are continued. Cancelling the call leaves them fit to be
+        continued. Temperature 0 is greedy. A call may outlive any number of `load_weights`.
         """
 
     async def load_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
         """Sample from these weights from now on. Every parameter must be there."""
 
-    async def close(self) -> None: ...
+
+def require_names(weights: Collection[str], expected: Collection[str]) -> None:
+    if unmatched := sorted(set(weights) ^ set(expected)):
+        raise RollwiseError(f"weights that only the learner or the engine has: {unmatched}")

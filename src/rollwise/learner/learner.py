@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,8 @@ class Learner:
         self.optimizer = Optimizer(model, config.optim, accelerator)
         self.policy = Policy(model, fit, accelerator)
         self.plan: MemoryPlan | None = None  # made at first use, once the engine has its share
+        self.max_logprob_gap = config.trainer.max_logprob_gap or MAX_LOGPROB_GAP[accelerator.dtype]
+        self.between_batches: Callable[[], None] = lambda: None  # may raise, to end a long step
         self._bad_steps = 0
 
     def weights(self) -> dict[str, Tensor]:
@@ -41,6 +43,11 @@ class Learner:
 
     def train(self, groups: Sequence[Group], step: int) -> Metrics:
         """Take step number `step`, whose samples should come from the weights of the one before."""
+        oldest = min((v for g in groups for s in g.samples for v in s.versions[:1]), default=step)
+        if oldest < step - 1 - self._config.rollout.max_lag:
+            raise RollwiseError(
+                f"step {step} got samples from the weights of step {oldest}: a sync was skipped"
+            )
         metrics = self.backward(groups, version=step - 1)
         self._check_gap(metrics["logprob_gap"], step)
         lr = learning_rate(self._config.optim, step, self._config.steps)
@@ -81,6 +88,7 @@ class Learner:
             objective = PolicyObjective(batch, denominator, self._config.rollout, self._accelerator)
             self.policy(batch.trees(), objective, plan.chunk_rows).backward()
             objectives.append(objective)
+            self.between_batches()
         if not objectives:
             return {"entropy": None, "logprob_gap": None, "logprob_gap_max": None}
 
@@ -100,13 +108,12 @@ class Learner:
         }
 
     def _check_gap(self, gap: float | None, step: int) -> None:
-        dtype = self._accelerator.dtype
-        limit = self._config.trainer.max_logprob_gap or MAX_LOGPROB_GAP[dtype]
+        limit = self.max_logprob_gap
         if gap is not None and not gap <= limit:
             raise RollwiseError(
                 f"stopped before the update of step {step}: sampler and trainer disagree. Their "
                 f"log-probabilities differ by {gap:.3g} per token, and rounding in "
-                f"{str(dtype).removeprefix('torch.')} stays well below {limit:g}. So they hold "
+                f"{self._accelerator.dtype_name} stays well below {limit:g}. So they hold "
                 "different weights or compute different models, and training would follow a wrong "
                 "gradient. Try trainer.fast_path = false; if this model is known to be that "
                 "noisy, raise trainer.max_logprob_gap"

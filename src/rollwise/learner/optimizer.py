@@ -17,7 +17,8 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 class Optimizer:
     def __init__(self, model: Any, config: OptimConfig, accelerator: Accelerator) -> None:
         """Takes over a float32 model's weights, and leaves the model in the compute precision."""
-        self._max_grad_norm = config.max_grad_norm
+        self._max_grad_norm, self._accelerator = config.max_grad_norm, accelerator
+        self._on_host: dict[Tensor, Tensor] = {}
         originals = cast_parameters(model, accelerator.dtype)
         self._masters: dict[str, Tensor] = {}
         self._copies: list[tuple[Tensor, Tensor]] = []
@@ -62,6 +63,30 @@ class Optimizer:
         """Round the master weights into the model."""
         for parameter, master in self._copies:
             parameter.copy_(master)
+
+    def offload(self) -> None:
+        """Move all but the model's own weights to the host, until `restore`."""
+        for master in self._masters.values():
+            master.grad = None
+        for tensor in self._movable():
+            if tensor not in self._on_host:
+                pinned = not self._accelerator.is_cpu
+                self._on_host[tensor] = torch.empty_like(tensor, device="cpu", pin_memory=pinned)
+            tensor.data = self._on_host[tensor].copy_(tensor, non_blocking=True)
+        self._accelerator.release_cache()
+
+    def restore(self) -> None:
+        for tensor in self._movable():
+            tensor.data = tensor.to(self._accelerator.device, non_blocking=True)
+        for master in self._masters.values():
+            master.grad = torch.zeros_like(master)
+
+    def offloadable_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (*self._movable(), *self._masters.values()))
+
+    def _movable(self) -> list[Tensor]:
+        moments = [state[name] for state in self._adamw.state.values() for name in MOMENTS]
+        return [master for _, master in self._copies] + moments
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors that a checkpoint holds, under the model's own names."""

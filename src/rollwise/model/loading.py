@@ -21,23 +21,34 @@ class ModelFiles:
     config: Any  # of the text model
     tokenizer: Any
     eos_ids: frozenset[int]
+    multimodal: bool
 
     @classmethod
     def open(cls, name: str) -> Self:
         transformers.logging.disable_progress_bar()
         with _loading(name):
-            config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
+            whole = AutoConfig.from_pretrained(name, trust_remote_code=False)
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        sources = [tokenizer, config]
+        config = whole.get_text_config()
+        sources = [tokenizer, whole, config]
         with contextlib.suppress(OSError):  # the file is optional
             sources.append(GenerationConfig.from_pretrained(name))
         declared = [getattr(source, "eos_token_id", None) for source in sources]
         ids = {i for value in declared for i in (value if isinstance(value, list) else [value])}
-        return cls(name, config, tokenizer, frozenset(ids - {None}))
+        return cls(
+            name, config, tokenizer, frozenset(i for i in ids if i is not None), whole is not config
+        )
 
     @property
     def context_length(self) -> int | None:
         return getattr(self.config, "max_position_embeddings", None)
+
+    def cache_bytes_per_token(self, dtype: torch.dtype) -> int:
+        """The size of a token's keys and values, if every layer is plain attention."""
+        heads = getattr(self.config, "num_attention_heads", 1)
+        kv_heads = getattr(self.config, "num_key_value_heads", None) or heads
+        head_dim = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
+        return 2 * self.config.num_hidden_layers * kv_heads * head_dim * dtype.itemsize
 
     def load_model(self, device: torch.device) -> Any:
         """The model in float32, with dropout off."""

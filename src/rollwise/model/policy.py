@@ -36,6 +36,14 @@ class Policy(nn.Module):
             return objective(features, slice(0, len(features)))
         return self.head(features, objective, chunk_rows)
 
+    @torch.no_grad()
+    def logprobs(self, tokens: Sequence[int]) -> Tensor:
+        """Of `tokens[1:]`, at temperature 1, on the host. For short probes."""
+        with torch.compiler.set_stance("force_eager"):
+            features = self.features([Tree.predicting(tokens[:1], [tokens[1:]])])
+        logits = self.head.logits(features) if self.head else features
+        return logits.float().log_softmax(-1)[range(len(logits)), list(tokens[1:])].cpu()
+
     def features(self, trees: Sequence[Tree]) -> Tensor:
         """Each branch token's last hidden state, or its logits if our head does not fit."""
         if not self.fit.fast:

@@ -32,7 +32,7 @@ LARGE_SHARED_MEMORY = 160_000
 class TileLayout:
     def __init__(self, pack: Pack, accelerator: Accelerator) -> None:
         tiles = [(first, *s) for s in pack.segments for first in range(s.start, s.end, TILE)]
-        tiles.append((0,) * len(tiles[0]))  # does nothing; a table of one row would recompile
+        tiles.append((0, 0, 0, 0, 0, 0))  # does nothing; a table of one row would recompile
         self._tiles, self._positions = (
             accelerator.varying(torch.tensor(values, dtype=torch.int32, device=accelerator.device))
             for values in (tiles, pack.positions)

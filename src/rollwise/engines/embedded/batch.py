@@ -30,7 +30,7 @@ def describe(requests: Sequence[Request], size: int) -> Batch[np.ndarray]:
     """The requests' rows in order, padded with idle ones to `size`."""
     pages = [SCRATCH_PAGE]
     integers, temperatures = np.zeros((7, size), np.int64), np.ones(size, np.float32)
-    rows = []
+    rows: list[tuple[int, ...]] = []
     for request in requests:
         temperatures[len(rows) : len(rows) + len(request.rows)] = request.temperature
         trunk_length, trunk_table = request.trunk_length, len(pages)

@@ -52,7 +52,7 @@ class Decoder:
     def decode(self, requests: Sequence[Request], steps: int) -> list[Draw]:
         """Start `steps` steps for the requests' rows. The results may still be in the making."""
         rows = sum(len(request.rows) for request in requests)
-        batch = Batch._make(map(self._on_device, describe(requests, rows)))
+        batch = Batch(*map(self._on_device, describe(requests, rows)))
         return [self._step(batch, GatherLayout(batch)) for _ in range(steps)]
 
     def _prefill_pack(self, trees: list[Tree], slots: list[np.ndarray]) -> None:
@@ -72,15 +72,15 @@ class Decoder:
         hidden = hidden_states(self._model, batch.tokens, positions, Caching(slots, layout))
         logits = self._head.logits(hidden)
         tokens, logprobs = self._sampler(logits, batch.temperatures, batch.seeds, offsets)
-        state = map(self._accelerator.varying, (*batch[:3], tokens))
-        return self._accelerator.compile(_advance)(*state, self._eos), logprobs
+        state = [self._accelerator.varying(tensor) for tensor in (*batch[:3], tokens)]
+        return self._accelerator.compile(_advance)(self._eos, *state), logprobs
 
     def _on_device(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=self._accelerator.device)
 
 
 def _advance(
-    inputs: Tensor, lengths: Tensor, remaining: Tensor, drawn: Tensor, eos: Tensor
+    eos: Tensor, inputs: Tensor, lengths: Tensor, remaining: Tensor, drawn: Tensor
 ) -> Tensor:
     tokens = torch.where(remaining > 0, drawn, IDLE)
     left = torch.where((tokens[:, None] == eos).any(-1), 0, remaining - 1)

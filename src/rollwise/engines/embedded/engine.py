@@ -11,13 +11,14 @@ from torch import Tensor
 from rollwise.accelerator import Accelerator
 from rollwise.algorithms.distribution import Cut
 from rollwise.config import Config
+from rollwise.engines import require_names
 from rollwise.engines.embedded.paged import PagedGenerator
 from rollwise.engines.embedded.plain import PlainGenerator
 from rollwise.engines.embedded.requests import Request, Row
 from rollwise.engines.embedded.sampler import Sampler
 from rollwise.errors import RollwiseError
 from rollwise.model.fit import Fit
-from rollwise.records import Sample
+from rollwise.records import Sample, unfinished
 from rollwise.tasks import gather
 
 
@@ -51,10 +52,7 @@ class EmbeddedEngine:
     async def generate(
         self, prompt: Sequence[int], samples: Sequence[Sample], max_tokens: int, temperature: float
     ) -> None:
-        for sample in samples:
-            if not sample.finish and len(sample.token_ids) >= max_tokens:
-                sample.finish = "length"
-        rows = [Row(sample) for sample in samples if not sample.finish]
+        rows = [Row(sample) for sample in unfinished(samples, max_tokens)]
         together = self.generator.rows_per_request(len(prompt), max_tokens)
         if together < 1:
             raise RollwiseError(f"{len(prompt)} + {max_tokens} tokens do not fit the KV cache")
@@ -71,8 +69,7 @@ class EmbeddedEngine:
         await gather(request.done for request in requests)
 
     async def load_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
-        if unmatched := sorted(weights.keys() ^ self._parameters.keys()):
-            raise RollwiseError(f"weights that only the learner or the engine has: {unmatched}")
+        require_names(weights, self._parameters)
         torch._foreach_copy_(
             list(self._parameters.values()), [weights[n] for n in self._parameters]
         )

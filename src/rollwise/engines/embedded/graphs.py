@@ -32,14 +32,15 @@ class GraphDecoder(Decoder):
         """Compile and capture every batch size now, so that no step of the run has to."""
         self._shape = shape
         self._buckets: dict[int, _Bucket] = {}
-        self._pool = None
+        self._pool = torch.cuda.graph_pool_handle()
         page_list = torch.zeros(pages + 1, dtype=torch.int64, device=self._accelerator.device)
         for size in reversed(_batch_sizes(max_rows)):  # smaller graphs reuse the largest's memory
             *row_fields, _, pieces, counts = (
                 self._accelerator.varying(self._on_device(array.copy()))
                 for array in self._inputs([], size, 1)
             )
-            batch = Batch._make([*row_fields, page_list])
+            fields = [*row_fields, page_list]
+            batch = Batch(*fields)
             step = functools.partial(self._step, batch, PieceLayout(batch, pieces, counts))
             self._buckets[size] = _Bucket([*batch, pieces, counts], self._captured(step))
 
@@ -63,7 +64,6 @@ class GraphDecoder(Decoder):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._pool):
             tokens, logprobs = step()
-        self._pool = graph.pool()
 
         def replay() -> Draw:
             graph.replay()

@@ -87,7 +87,7 @@ def _cache_pages(
     room = free * DEFAULT_SHARE
     if config.engine.memory:
         weights = sum(parameter.nbytes for parameter in model.parameters())
-        room = min(free, config.engine.memory * accelerator.total_memory() - weights)
+        room = min(free, config.engine.memory * accelerator.device_memory() - weights)
     size = page_bytes(shape, accelerator.dtype)
     pages = min(useful, int(room // size))
     if pages < trunk + branch:

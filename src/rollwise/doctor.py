@@ -1,0 +1,53 @@
+"""`rollwise doctor`: try generation, sync, sleep and parity here, and give a verdict on each."""
+
+import contextlib
+import shutil
+import tempfile
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from rollwise import api, config, demo
+from rollwise.errors import RollwiseError
+from rollwise.report.text import printable
+
+
+def run(settings: dict[str, Any]) -> None:
+    """Uses the settings of a run, but neither its data nor its folder."""
+    defaults = {"model": demo.SETTINGS["model"], "reward": "math", "data.train": "unused"}
+    if not api.complete(_examine(config.from_dotted(defaults | settings))):
+        raise RollwiseError("a check failed")
+
+
+async def _examine(run: config.Config) -> bool:
+    from rollwise.checks import Checks
+
+    logs = Path(tempfile.mkdtemp(prefix="rollwise-doctor-"))  # kept if a check fails
+    async with contextlib.AsyncExitStack() as stack:
+        checks = Checks(run, logs, stack)
+        steps = [checks.start, checks.generation, checks.parity, checks.sync, checks.sleep]
+        healthy = True
+        for step in steps:
+            if healthy:
+                healthy = await _verdict(step)
+            else:
+                print(f"{'not run':<9}{step.__name__}")
+    if healthy:
+        shutil.rmtree(logs)
+    return healthy
+
+
+async def _verdict(check: Callable[[], Awaitable[str | None]]) -> bool:
+    began = time.perf_counter()
+    try:
+        finding = await check()
+    except RollwiseError as error:
+        print(f"{'FAILED':<9}{check.__name__:<12}{printable(str(error))}")
+        return False
+    if finding is None:
+        print(f"{'skipped':<9}{check.__name__:<12}not used with these settings")
+    else:
+        seconds = time.perf_counter() - began
+        print(f"{'ok':<9}{check.__name__:<12}{printable(finding)} ({seconds:.1f} s)", flush=True)
+    return True

@@ -1,0 +1,1 @@
+"""Rollouts from stock vLLM servers, with verified weight syncs."""

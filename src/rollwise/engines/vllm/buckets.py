@@ -1,0 +1,47 @@
+"""Cutting a model's weights into buckets of bounded size."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from rollwise.engines.vllm.standalone.rollwise_worker import CHECKSUM_ROW_BYTES, Entry
+
+BUCKET_BYTES = 2**30  # or the largest tensor, if that is larger
+_ALIGNMENT = 256
+
+
+@dataclass
+class Bucket:
+    tensors: list[Tensor] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
+    used: int = 0
+    first: bool = False
+    last: bool = False
+
+    @property
+    def size(self) -> int:
+        return _round_up(self.used, CHECKSUM_ROW_BYTES)
+
+
+def capacity_for(sizes: Iterable[int]) -> int:
+    aligned = [_round_up(size, _ALIGNMENT) for size in sizes]
+    return _round_up(max(min(BUCKET_BYTES, sum(aligned)), *aligned), CHECKSUM_ROW_BYTES)
+
+
+def fill(weights: Iterable[tuple[str, Tensor]], capacity: int) -> Iterator[Bucket]:
+    bucket = Bucket(first=True)
+    for name, tensor in weights:
+        if bucket.used + tensor.nbytes > capacity:
+            yield bucket
+            bucket = Bucket()
+        dtype, end = str(tensor.dtype).removeprefix("torch."), bucket.used + tensor.nbytes
+        bucket.entries.append((name, dtype, list(tensor.shape), bucket.used, end))
+        bucket.tensors.append(tensor)
+        bucket.used = _round_up(end, _ALIGNMENT)
+    bucket.last = True
+    yield bucket
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit

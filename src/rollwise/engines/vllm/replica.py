@@ -1,0 +1,107 @@
+"""One vLLM server: checking that it is what a run needs, sampling from it, and pausing it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from rollwise.engines.vllm import completions
+from rollwise.engines.vllm.client import Client, ServerError
+from rollwise.engines.vllm.completions import Ask, BadReplyError, Completion
+from rollwise.engines.vllm.launch import EXTENSION
+from rollwise.tasks import gather
+
+
+@dataclass(eq=False)
+class Replica:
+    client: Client
+    model: str  # the name that it serves
+    vocabulary: int
+    workers: int
+    copies: int  # of the model: more than one under vLLM's own data parallelism
+    has_extension: bool
+    rows: int = 0  # in flight
+
+    @classmethod
+    async def inspect(cls, client: Client, vocabulary: int, context: int, dtype: str) -> Self:
+        """Fail with the flag to add, if the server lacks one that we need."""
+        try:
+            served = (await client.get("/v1/models"))["data"][0]
+            model, room = served["id"], served["max_model_len"]
+            workers = (await client.get("/get_world_size"))["world_size"]
+            per_copy = (await client.get("/get_world_size?include_dp=false"))["world_size"]
+            has_extension = bool(client.process) or await _inspect_config(client, dtype)
+        except ServerError as error:
+            if error.status != 404:
+                raise
+            raise client.error(
+                "has no control routes; start it with VLLM_SERVER_DEV_MODE=1"
+            ) from None
+        except (LookupError, TypeError):
+            raise client.error("does not describe itself as vLLM does") from None
+        if room < context:
+            raise client.error(
+                f"has room for {room} tokens; start it with --max-model-len {context}"
+            )
+        return cls(client, model, vocabulary, workers, workers // per_copy, has_extension)
+
+    async def check_logprobs_mode(self) -> None:
+        """A nucleus of one token has probability 1, unless the server reports raw values."""
+        ask = Ask([0, 1], 1, 0, 1, temperature=2.0, eos_ids=(), top_p=1e-6)
+        if (await self.complete(ask))[0].logprobs[0] < -1e-4:
+            raise self.client.error(
+                "reports log-probabilities from before temperature and top-p; "
+                "start it with --logprobs-mode processed_logprobs"
+            )
+
+    async def complete(self, ask: Ask) -> list[Completion]:
+        reply = await self.client.ask(completions.ROUTE, ask.body(self.model))
+        try:
+            return ask.parse(reply, self.vocabulary)
+        except BadReplyError as error:
+            raise self.client.error(f"answered {completions.ROUTE} with {error}") from None
+
+    async def score(self, tokens: Sequence[int]) -> list[list[float]]:
+        """The log-probabilities of `tokens[1:]`, from each copy of the model."""
+        body = completions.scoring_body(self.model, tokens)
+        pins = [{"X-data-parallel-rank": str(i)} for i in range(self.copies)]
+        replies = await gather(self.client.ask(completions.ROUTE, body, pin) for pin in pins)
+        try:
+            return [completions.parse_scores(reply, tokens) for reply in replies]
+        except BadReplyError as error:
+            raise self.client.error(f"answered {completions.ROUTE} with {error}") from None
+
+    async def call_workers(self, method: str, **kwargs: str) -> list[Any]:
+        """The results from the workers of the first copy; vLLM passes on no others."""
+        reply = await self.client.post("/collective_rpc", {"method": method, "kwargs": kwargs})
+        results = reply.get("results") if isinstance(reply, dict) else None
+        if not isinstance(results, list) or len(results) != self.workers // self.copies:
+            raise self.client.error(f"did not answer for each of its workers: {reply!r:.200}")
+        return results
+
+    async def pause(self) -> None:
+        await self.client.post("/pause?mode=keep&clear_cache=false")
+
+    async def resume(self) -> None:
+        await self.client.post("/resume")
+
+    async def clear_cache(self) -> None:
+        reply = await self.client.post("/reset_prefix_cache?reset_running_requests=true")
+        if reply and not reply.get("success"):  # 0.23 answers with no body
+            raise self.client.error(
+                "could not clear its prefix cache, which holds old weights' work"
+            )
+
+    async def sleep(self) -> None:
+        # Level 2 drops the weights without a copy to the host: new ones come before it is used.
+        await self.client.post("/sleep?level=2")
+
+    async def wake(self, part: str) -> None:
+        await self.client.post(f"/wake_up?tags={part}")
+
+
+async def _inspect_config(client: Client, dtype: str) -> bool:
+    """Whether the server has our worker file. Just trying it would break one that has not."""
+    config = (await client.get("/server_info?config_format=json"))["vllm_config"]
+    if (theirs := config["model_config"]["dtype"].removeprefix("torch.")) != dtype:
+        raise client.error(f"computes in {theirs}; start it with --dtype {dtype}")
+    return config["parallel_config"]["worker_extension_cls"] == EXTENSION

@@ -1,0 +1,1 @@
+"""Files that run outside Rollwise. This folder goes on the PYTHONPATH of vLLM."""

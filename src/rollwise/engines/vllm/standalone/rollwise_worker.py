@@ -1,0 +1,244 @@
+"""Rollwise's end of a weight sync, inside each vLLM worker.
+
+This file needs only torch and vLLM, so it can be copied to wherever a server runs:
+
+    PYTHONPATH=FOLDER vllm serve MODEL --worker-extension-cls rollwise_worker.Extension ...
+
+The learner imports the functions above `Extension` too, so that both ends compute the same.
+"""
+
+import hashlib
+import json
+import os
+import socket
+import traceback
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+PROTOCOL = 1
+CHECKSUM_ROW_BYTES = 8192  # a bucket's size is a multiple of this
+PLAIN_METHODS = {"NoneType", "UnquantizedLinearMethod", "UnquantizedEmbeddingMethod"}
+
+# A tensor's place in a bucket: name, dtype, shape, first byte, end byte.
+Entry = tuple[str, str, list[int], int, int]
+
+
+def views(bucket: Tensor, entries: list[Entry]) -> list[tuple[str, Tensor]]:
+    return [
+        (name, bucket[start:end].view(getattr(torch, dtype)).view(shape))
+        for name, dtype, shape, start, end in entries
+    ]
+
+
+def checksum(bucket: Tensor, entries: list[Entry]) -> str:
+    """Exact on any device, and changed by any one bit, by a moved block, or by a changed name."""
+    table = bucket.view(torch.int64).view(-1, CHECKSUM_ROW_BYTES // 8)
+    sums = torch.cat([table.sum(0), table.sum(1)]).cpu()
+    return hashlib.sha256(sums.numpy().tobytes() + json.dumps(entries).encode()).hexdigest()
+
+
+def physical_device(device: torch.device) -> str:
+    """The same for two processes on one device, however each of them numbers it."""
+    if device.type == "cuda":
+        return str(torch.cuda.get_device_properties(device).uuid)
+    visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES") if device.type == "npu" else None
+    index = device.index or 0
+    chip = int(visible.split(",")[index]) if visible else index
+    return f"{socket.gethostname()}/{device.type}/{chip}"
+
+
+def share(buffer: Tensor) -> list[Any]:
+    """An IPC handle of a device buffer, as JSON."""
+    _, *handle = getattr(buffer.untyped_storage(), f"_share_{buffer.device.type}_")()
+    return [{"hex": part.hex()} if isinstance(part, bytes) else part for part in handle]
+
+
+def open_shared(handle: list[Any], device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        path, size = handle
+        return torch.from_file(path, shared=True, size=size, dtype=torch.uint8)
+    parts = [bytes.fromhex(part["hex"]) if isinstance(part, dict) else part for part in handle]
+    storage = getattr(torch.UntypedStorage, f"_new_shared_{device.type}")(device.index, *parts)
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+
+
+def address_towards(host: str) -> str:
+    """This machine's address on the route to `host`. Nothing is sent."""
+    family, _, _, _, target = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(target)
+        return probe.getsockname()[0]
+
+
+def join_group(
+    store: Any, rank: int, size: int, device: torch.device, address: str, seconds: float
+) -> Any:
+    """A process group of its own, which leaves torch.distributed's default one to vLLM."""
+    store = dist.PrefixStore("group", store)
+    if device.type == "cpu":
+        backend: Any = dist.ProcessGroupGloo
+        options = backend._Options()
+        options._devices = [backend.create_device(hostname=address)]
+    elif device.type == "cuda":
+        backend = dist.ProcessGroupNCCL
+        options = backend.Options()
+    else:
+        from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+
+        backend = ProcessGroupHCCL
+        options = backend.Options()
+        options.global_ranks_in_group = []
+        options.group_id = f"rollwise-{store.compare_set('id', '', os.urandom(8).hex()).decode()}"
+    options._timeout = timedelta(seconds=seconds)
+    return backend(store, rank, size, options)
+
+
+def broadcast(group: Any, bucket: Tensor) -> None:
+    """From rank 0, the learner."""
+    options = dist.BroadcastOptions()
+    options.rootRank = 0
+    group.broadcast([bucket], options).wait()
+
+
+class Extension:
+    """vLLM mixes this into its worker class, and `/collective_rpc` reaches its one method."""
+
+    def rollwise(self: Any, message: str) -> dict[str, Any]:
+        request = json.loads(message)
+        # An exception would put the replies of tensor-parallel workers out of step for good.
+        try:
+            if request.get("protocol") != PROTOCOL:
+                raise RuntimeError(f"the server has another version of {__name__}.py")
+            if request["do"] == "hello":
+                self._rollwise_session = _Session(self, request)
+            session = getattr(self, "_rollwise_session", None)
+            if session is None or session.run != request["run"]:
+                raise RuntimeError("the server has restarted, or another run has taken it over")
+            session.serve(request)
+        except Exception:
+            return {"error": traceback.format_exc(limit=-3)}
+        return {}
+
+
+class _Session:
+    """One run's dealings with one worker.
+
+    Answers go to the run's store: with vLLM's own data parallelism, only the first replica's
+    replies come back over HTTP.
+    """
+
+    def __init__(self, worker: Any, request: dict[str, Any]) -> None:
+        self.run, self._seconds = request["run"], request["seconds"]
+        self._config, self._model = worker.vllm_config, worker.get_model()
+        self._device = next(self._model.parameters()).device
+        parallel = self._config.parallel_config
+        place = parallel.data_parallel_index * parallel.world_size + worker.rank
+        self._name = f"{request['replica']}.{place}"
+        self._learner = request["host"]
+        self._store: Any = (
+            dist.FileStore(request["file"], -1)
+            if "file" in request
+            else dist.TCPStore(request["host"], request["port"], timeout=timedelta(seconds=30))
+        )
+        self._parameters = dict(self._model.named_parameters())
+        self._shared: Tensor | None = None
+        self._group: Any = None
+        self._in_place = self._loads_in_place()
+        self._loaded: set[str] = set()
+
+    def serve(self, request: dict[str, Any]) -> None:
+        try:
+            with torch.no_grad():
+                answer = getattr(self, f"_{request['do']}")(request)
+        except Exception:
+            answer = {"error": traceback.format_exc(limit=-3)}
+        self._store.set(self._name, json.dumps(answer | {"call": request["call"]}))
+
+    def _hello(self, request: dict[str, Any]) -> dict[str, Any]:
+        return {"device": physical_device(self._device)}
+
+    def _connect(self, request: dict[str, Any]) -> dict[str, Any]:
+        if self._name in request["handles"]:
+            self._shared = open_shared(request["handles"][self._name], self._device)
+        else:
+            rank, size = request["group"].index(self._name) + 1, len(request["group"]) + 1
+            address = address_towards(self._learner)
+            self._group = join_group(self._store, rank, size, self._device, address, self._seconds)
+        return {}
+
+    def _load(self, request: dict[str, Any]) -> dict[str, Any]:
+        from vllm.config import set_current_vllm_config
+
+        if self._shared is None:
+            bucket = torch.empty(request["bytes"], dtype=torch.uint8, device=self._device)
+            broadcast(self._group, bucket)
+        else:
+            bucket = self._shared[: request["bytes"]]
+            # A reload holds on to tensors until their layer is complete, maybe buckets later.
+            bucket = bucket if self._in_place else bucket.clone()
+        with set_current_vllm_config(self._config):
+            if request["first"]:
+                self._loaded = set()
+                if not self._in_place:
+                    self._begin_reload()
+            loaded = self._model.load_weights(views(bucket, request["entries"]))
+            if loaded is None:
+                raise RuntimeError("vLLM's code for this model does not say what it has loaded")
+            self._loaded.update(loaded)
+            if request["last"] and not self._in_place:
+                self._finish_reload()
+        answer: dict[str, Any] = {"checksum": checksum(bucket, request["entries"])}  # waits too
+        if request["last"]:
+            answer |= {"version": request["version"], "missing": self._missing()[:20]}
+        return answer
+
+    def _missing(self) -> list[str]:
+        named = dict(self._model.named_parameters(remove_duplicate=False))
+        loaded = {id(named[name]) for name in self._loaded if name in named}
+        return [name for name, parameter in named.items() if id(parameter) not in loaded]
+
+    def _loads_in_place(self) -> bool:
+        """Whether weights are used just as loaded, so that vLLM's slower reload has no purpose."""
+        config = self._config.model_config
+        owners = (module for module in self._model.modules() if list(module.parameters(False)))
+        methods = {type(getattr(owner, "quant_method", None)).__name__ for owner in owners}
+        return (
+            self._device.type == "cuda"
+            and methods <= PLAIN_METHODS
+            and not (config.use_mla or config.is_hybrid)
+            and not hasattr(_reload_module(), "start_reload")  # which chooses by itself
+        )
+
+    def _begin_reload(self) -> None:
+        if self._device.type == "npu":
+            restore_parameters(self._model, self._parameters)
+        reload = _reload_module()
+        getattr(reload, "start_reload", reload.initialize_layerwise_reload)(self._model)
+
+    def _finish_reload(self) -> None:
+        reload, config = _reload_module(), self._config.model_config
+        if hasattr(reload, "finish_reload"):
+            reload.finish_reload(self._model, config, self._device)
+        else:
+            reload.finalize_layerwise_reload(self._model, config)
+
+
+def restore_parameters(model: torch.nn.Module, originals: dict[str, Any]) -> None:
+    """Undo what waking does on Ascend: it swaps expert weights for transposed views of them.
+
+    Those have lost their loaders, and a reload would transpose them a second time.
+    """
+    for name, parameter in list(model.named_parameters()):
+        if name in originals and parameter is not originals[name]:
+            module, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(module), attribute, originals[name])
+
+
+def _reload_module() -> Any:
+    from vllm.model_executor.model_loader import reload
+
+    return reload

@@ -1,0 +1,125 @@
+"""A learner and its engine: starting them, keeping their weights equal, and sharing a device."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+
+from rollwise import proof
+from rollwise.accelerator import Accelerator
+from rollwise.config import Config
+from rollwise.engines import Engine
+from rollwise.engines.embedded.engine import EmbeddedEngine
+from rollwise.engines.vllm.engine import VllmEngine
+from rollwise.engines.vllm.launch import Placement, place, share_memory
+from rollwise.engines.vllm.servers import Servers
+from rollwise.learner.checkpoints import Checkpoint
+from rollwise.learner.learner import Learner
+from rollwise.model.fit import check_fit
+from rollwise.model.loading import ModelFiles
+from rollwise.tasks import gather
+
+
+class Pair:
+    learner: Learner
+    engine: Engine
+
+    def __init__(
+        self,
+        config: Config,
+        files: ModelFiles,
+        accelerator: Accelerator,
+        longest_prompt: int,
+        notify: Callable[[str], None],
+        stack: contextlib.AsyncExitStack,
+    ) -> None:
+        self._config, self._files, self._accelerator = config, files, accelerator
+        self._longest_prompt, self._notify, self._stack = longest_prompt, notify, stack
+        self._longest = longest_prompt + config.rollout.max_tokens
+        self._sleeper: VllmEngine | None = None
+        self._watch: proof.ProbeWatch | None = None
+
+    @property
+    def takes_turns(self) -> bool:
+        return self._sleeper is not None
+
+    async def start(self, logs: Path, checkpoint: Checkpoint | None = None) -> None:
+        """Leaves the engine holding the learner's weights."""
+        version = checkpoint.step if checkpoint else 0
+        if self._config.engine.kind == "vllm":
+            await self._start_with_vllm(logs, checkpoint, version)
+            return
+        self._load_learner(checkpoint)
+        policy, eos_ids = self.learner.policy, self._files.eos_ids
+        engine = self.engine = EmbeddedEngine(
+            policy.model, policy.fit, eos_ids, self._config, self._accelerator, self._longest_prompt
+        )
+        self._stack.push_async_callback(engine.close)
+        await self.sync(version)
+
+    async def sync(self, version: int) -> None:
+        await self.engine.load_weights(self.learner.weights(), version)
+        if self._watch:
+            await self._watch.check()
+
+    @contextlib.asynccontextmanager
+    async def learners_turn(self) -> AsyncIterator[None]:
+        """Each side leaves the device before the other returns; `sync` is what wakes vLLM."""
+        if self._sleeper:
+            await self._sleeper.sleep()
+            self.learner.optimizer.restore()
+        yield
+        if self._sleeper:
+            self.learner.optimizer.offload()
+
+    def _load_learner(self, checkpoint: Checkpoint | None) -> None:
+        model = self._files.load_model(self._accelerator.device)
+        fit = check_fit(model, self._config.trainer.fast_path)
+        if not fit.fast:
+            self._notify(f"This model takes the plain, slower path: {fit.obstacle}.")
+        self.learner = Learner(model, fit, self._config, self._accelerator, self._longest)
+        if checkpoint:
+            self._notify(f"Resuming from {checkpoint.folder}")
+            checkpoint.load_into(self.learner.optimizer.state())
+            self.learner.optimizer.refresh_model()
+
+    async def _start_with_vllm(
+        self, logs: Path, checkpoint: Checkpoint | None, version: int
+    ) -> None:
+        config, context = self._config, max(self._longest, proof.PROBE_TOKENS + 1)
+        servers = Servers(config, self._files, self._accelerator, context, self._stack)
+        if config.engine.url:
+            await servers.attach()
+            self._load_learner(checkpoint)
+            sleeps = False
+        else:
+            placement = place(config.engine, self._files.config, self._accelerator)
+            self._load_learner(checkpoint)
+            sleeps = await self._launch(servers, placement, logs)
+        engine = self.engine = await servers.connect(self.learner.policy.model)
+        self._sleeper = engine if sleeps else None
+        self.learner.between_batches = engine.check_alive
+        await proof.prove_sync(engine, self.learner, version)
+        await gather(replica.check_logprobs_mode() for replica in engine.replicas)
+        if not engine.transport.checks_content:
+            self._watch = proof.ProbeWatch(engine, self.learner)
+            await self._watch.check()
+        self._notify(f"vLLM is ready. Weights travel by {engine.transport.description}.")
+
+    async def _launch(self, servers: Servers, placement: Placement, logs: Path) -> bool:
+        """Returns whether vLLM sleeps while the learner works."""
+        rollout, optimizer = self._config.rollout, self.learner.optimizer
+        tokens = rollout.prompts * (self._longest_prompt + rollout.samples * rollout.max_tokens)
+        memory = share_memory(
+            self._config.engine,
+            placement,
+            self._accelerator,
+            weight_bytes=sum(weight.nbytes for weight in self.learner.weights().values()),
+            cache_bytes=tokens * self._files.cache_bytes_per_token(self._accelerator.dtype),
+            movable_bytes=optimizer.offloadable_bytes(),
+        )
+        if memory.sleeps:
+            self._notify("vLLM and the learner will take turns on the device that they share.")
+            optimizer.offload()
+        self._notify(f"Starting vLLM, which can take minutes. It logs to {logs / 'vllm-0.log'}")
+        await servers.launch(placement, memory, logs)
+        return memory.sleeps

@@ -1,0 +1,191 @@
+"""One real vLLM server, shared by all these tests."""
+
+import asyncio
+import json
+import urllib.request
+
+import naive
+import pytest
+import servers
+import tiny
+import torch
+
+import rollwise
+from rollwise import RollwiseError, cli, proof
+from rollwise.config import from_dotted
+from rollwise.engines.vllm import buckets, transports
+from rollwise.engines.vllm.replica import Replica
+from rollwise.records import Sample
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    """It starts from other weights than the learner's, and with sampling defaults of its own."""
+    folder = tiny.save(tmp_path_factory.mktemp("served"), seed=99)
+    defaults = {"repetition_penalty": 1.5, "top_k": 3, "top_p": 0.5, "temperature": 0.1}
+    (folder / "generation_config.json").write_text(json.dumps(defaults))
+    with servers.running(folder, folder) as address:
+        yield address
+
+
+@pytest.fixture
+def driver(url, tiny_model, tmp_path):
+    with servers.paired(tiny_model, tmp_path, {"engine.url": url}) as paired:
+        yield paired
+
+
+@pytest.fixture
+def folder_driver(url, tiny_model, tmp_path):
+    settings = {"engine.url": f"{url}/v1/", "engine.sync": "folder"}
+    with servers.paired(tiny_model, tmp_path, settings) as paired:
+        yield paired
+
+
+def test_updates_arrive_by_broadcast_in_several_buckets(url, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 1)  # splits even q, k and v
+    with servers.paired(tiny_model, tmp_path, {"engine.url": url}) as driver:
+        assert driver.pair.engine.transport.description.startswith("broadcast")
+        driver.assert_follows_three_updates()
+
+
+def test_updates_arrive_through_a_folder(folder_driver, tmp_path):
+    folder_driver.assert_follows_three_updates()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_tied_head_follows_its_embedding(driver):
+    model = tiny.model()
+    model.model.embed_tokens.weight.data *= -1
+    driver.become(model)
+    assert naive.gaps(model, driver.generate(), **servers.SAMPLING).max() < 1e-4
+
+
+def test_seeds_decide_the_samples(driver):
+    first, again, other = (tiny.token_ids(driver.generate([5], 8, seed)) for seed in (0, 0, 50))
+    assert first == again
+    assert len({tuple(ids) for ids in first + other}) == 16
+
+
+def test_greedy_and_continued_samples(driver):
+    model, prompt = tiny.model(), tiny.prompt(9).token_ids
+    expected = model.generate(torch.tensor([prompt]), max_new_tokens=8)[0, 9:].tolist()
+    samples = [Sample(0), Sample(1)]
+    samples[1].extend(expected[:3], [0.0] * 3, version=0)
+    driver.run(driver.pair.engine.generate(prompt, samples, 8, 0.0))
+    assert [sample.token_ids for sample in samples] == [expected] * 2
+
+
+def test_a_worker_that_is_skipped_is_caught(driver, monkeypatch):
+    async def pretend(self, method, **_):
+        return [{}]
+
+    monkeypatch.setattr(Replica, "call_workers", pretend)
+    monkeypatch.setattr(transports.shared, "broadcast", lambda *_: None)
+    with pytest.raises(RollwiseError, match="did not take part"):
+        driver.sync()
+    with pytest.raises(RollwiseError, match="without a completed weight sync"):
+        driver.generate()
+
+
+def test_one_changed_bit_is_caught(driver, monkeypatch):
+    def flip_a_bit(group, bucket, original=transports.shared.broadcast):
+        bucket[1000] ^= 1
+        original(group, bucket)
+
+    monkeypatch.setattr(transports.shared, "broadcast", flip_a_bit)
+    with pytest.raises(RollwiseError, match="received other bytes"):
+        driver.sync()
+
+
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.1.self_attn.k_proj.weight"])
+def test_a_partial_sync_is_caught(driver, name):
+    weights = driver.pair.learner.weights()
+    del weights[name]
+    with pytest.raises(RollwiseError, match=name):
+        driver.run(driver.pair.engine.load_weights(weights, 1))
+
+
+def test_a_parameter_that_is_never_sent_is_caught_by_the_worker(driver):
+    weights = driver.pair.learner.weights()
+    del weights["model.norm.weight"]
+    with pytest.raises(RollwiseError, match=r"worker 0 .*(?s:.*)model\.norm\.weight"):
+        driver.run(driver.pair.engine.transport.send(weights.items(), 1))
+
+
+def test_an_unknown_name_is_caught_by_the_worker(driver):
+    weights = driver.pair.learner.weights() | {"model.surplus.weight": torch.ones(4)}
+    with pytest.raises(RollwiseError, match="surplus"):
+        driver.run(driver.pair.engine.transport.send(weights.items(), 1))
+
+
+def test_a_folder_sync_that_does_nothing_is_caught_after_a_tiny_step(folder_driver, monkeypatch):
+    def nudge():
+        for weight in folder_driver.pair.learner.weights().values():
+            weight += 1e-6 * torch.randn_like(weight).sign()
+
+    nudge()
+    folder_driver.sync()
+    folder_driver.sync()  # nothing has changed, and that is no fault
+    monkeypatch.setattr(Replica, "call_workers", lambda *_, **__: asyncio.sleep(0))
+    nudge()
+    with pytest.raises(RollwiseError, match="still has its previous weights"):
+        folder_driver.sync()
+
+
+@pytest.mark.parametrize(("stale", "part"), [("embed", "embedding"), ("layers", "layers")])
+def test_the_start_up_proof_catches_a_route_that_drops_changes(driver, stale, part):
+    engine, learner = driver.pair.engine, driver.pair.learner
+    kept = {name: weight.clone() for name, weight in learner.weights().items() if stale in name}
+    honest = engine.load_weights
+    engine.load_weights = lambda weights, version: honest(weights | kept, version)
+    with pytest.raises(RollwiseError, match=f"planted change to the {part}"):
+        driver.run(proof.prove_sync(engine, learner, 0))
+    torch.testing.assert_close(
+        learner.weights(), dict(tiny.model().named_parameters()), rtol=0, atol=0
+    )
+
+
+def test_a_run_that_takes_over_the_server_is_noticed(driver, url, tiny_model, tmp_path):
+    with servers.paired(tiny_model, tmp_path, {"engine.url": url}):
+        pass
+    with pytest.raises(RollwiseError, match="another run has taken it over"):
+        driver.sync()
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        ({"trainer.dtype": "bfloat16"}, "--dtype bfloat16"),
+        ({"rollout.max_tokens": 400}, "--max-model-len 700"),
+    ],
+)
+def test_a_missing_flag_is_named(url, tiny_model, tmp_path, settings, advice):
+    with (
+        pytest.raises(RollwiseError, match=advice),
+        servers.paired(tiny_model, tmp_path, {"engine.url": url} | settings),
+    ):
+        pass
+
+
+def test_a_run_learns_and_resumes_on_a_server_left_paused(url, run_settings):
+    settings = run_settings | {"engine.kind": "vllm", "engine.url": url}
+    rollwise.train(from_dotted(settings))
+    urllib.request.urlopen(f"{url}/pause?mode=keep", data=b"").close()
+    metrics = rollwise.train(from_dotted(settings | {"steps": 12})).metrics
+    assert max(line["logprob_gap_max"] for line in metrics) < 1e-4
+    assert metrics[-1]["reward"] > metrics[0]["reward"] + 0.3
+
+
+def test_doctor(url, tiny_model, capsys):
+    words = ["doctor", "--model", str(tiny_model), "--rollout.max_tokens", "16"]
+    attached = [*words, "--engine.kind", "vllm", "--engine.url", url]
+
+    def verdicts():
+        lines = capsys.readouterr().out.splitlines()
+        return [line[:9].strip() for line in lines if line[7:9] == "  "]
+
+    assert cli.main(attached) == 1  # prompts of the default length do not fit the server
+    assert verdicts() == ["FAILED"] + ["not run"] * 4
+    for healthy in (words, [*attached, "--data.max_prompt_tokens", "99"]):
+        assert cli.main(healthy) == 0
+        assert verdicts() == ["ok"] * 4 + ["skipped"]

@@ -1,0 +1,162 @@
+"""Real vLLM servers that Rollwise launches. Each test pays for its own, so most are slow."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import servers
+import tiny
+import torch
+from vllm_cpu import NEWEST, OLDEST, serve_command
+
+from rollwise import RollwiseError, cli
+from rollwise.engines.vllm.replica import Replica
+from rollwise.engines.vllm.standalone.rollwise_worker import views
+
+LAYOUTS = {
+    "tp1": {},
+    "tp2": {"engine.tp": 2, "engine.sync": "broadcast"},
+    "dp2": {"engine.dp": 2},
+    "own-dp": {"engine.args": "--data-parallel-size 2", "engine.sync": "broadcast"},
+}
+each_version = pytest.mark.parametrize("version", [NEWEST, OLDEST])
+
+
+def launched(model, logs, settings, version=NEWEST):
+    return servers.paired(model, logs, {"engine.command": [serve_command(version)]} | settings)
+
+
+def family(replica):
+    guardian = psutil.Process(replica.client.process.pid)
+    return [guardian, *guardian.children(recursive=True)]
+
+
+def test_tensor_parallel_with_sleep_is_private_and_its_death_is_noticed(tiny_model, tmp_path):
+    with launched(tiny_model, tmp_path, {"engine.tp": 2, "engine.sleep": True}) as driver:
+        assert driver.pair.takes_turns
+        assert driver.pair.engine.transport.description == "IPC (2 workers)"
+        driver.assert_follows_three_updates()
+
+        processes = family(driver.pair.engine.replicas[0])
+        api_server = processes[1]
+        words = api_server.cmdline()
+        assert Path(words[words.index("--uds") + 1]).parent.stat().st_mode & 0o777 == 0o700
+        for process in (api_server, psutil.Process()):
+            assert not [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
+
+        next(p for p in processes if "Worker" in " ".join(p.cmdline())).kill()
+        with pytest.raises(RollwiseError, match=r"(?s)vLLM replica 0 .*From its log"):
+            driver.generate()
+    servers.assert_all_end(processes)
+
+
+@pytest.mark.slow
+@each_version
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_follows_updates(tiny_model, tmp_path, layout, version):
+    with launched(tiny_model, tmp_path, LAYOUTS[layout], version) as driver:
+        driver.assert_follows_three_updates()
+        assert len({tuple(ids) for ids in tiny.token_ids(driver.generate([5, 5]))}) == 8
+        assert len(driver.run(driver.pair.engine.score([5, 6]))) == 1 + ("dp" in layout)
+
+
+@pytest.mark.slow
+@each_version
+def test_a_server_without_our_worker_file_follows_updates(tmp_path, version):
+    model = tiny.save(tmp_path / "model", "llama", head_dim=32)  # its head is not tied
+    with (
+        servers.running(model, tmp_path, version, extension=False) as url,
+        servers.paired(model, tmp_path, {"engine.url": url}) as driver,
+    ):
+        assert driver.pair.engine.transport.description.startswith("files")
+        driver.assert_follows_three_updates("llama", head_dim=32)
+
+
+@pytest.mark.slow
+def test_a_server_with_raw_logprobs_is_refused(tiny_model, tmp_path):
+    with (
+        servers.running(tiny_model, tmp_path, flags=["--logprobs-mode=raw_logprobs"]) as url,
+        pytest.raises(RollwiseError, match="--logprobs-mode processed_logprobs"),
+        servers.paired(tiny_model, tmp_path, {"engine.url": url}),
+    ):
+        pass
+
+
+@pytest.mark.slow
+def test_in_bfloat16_at_a_tiny_rate_every_bad_sync_is_caught(tiny_model, tmp_path, monkeypatch):
+    settings = {"engine.dp": 2, "trainer.dtype": "bfloat16", "optim.lr": 1e-6}
+    with launched(tiny_model, tmp_path, settings) as driver:
+        engine, learner = driver.pair.engine, driver.pair.learner
+        served = []
+
+        async def counted(self, ask, original=Replica.complete):
+            served.append(engine.replicas.index(self))
+            return await original(self, ask)
+
+        monkeypatch.setattr(Replica, "complete", counted)
+        groups = driver.generate()
+        assert sorted(served) == [0, 0, 1, 1]
+        groups[0].samples[0].advantage = 1.0
+        before = {name: weight.clone() for name, weight in learner.weights().items()}
+        learner.train(groups, 1)
+        changed = torch.cat([(w != before[n]).flatten() for n, w in learner.weights().items()])
+        assert 0 < changed.float().mean() < 0.05  # far too little for log-probabilities to show
+
+        with pytest.raises(RollwiseError, match="a sync was skipped"):
+            learner.train(driver.generate(), 2)
+
+        async def forget_the_second(self, method, original=Replica.call_workers, **kwargs):
+            return [{}] if self is engine.replicas[1] else await original(self, method, **kwargs)
+
+        async def undo_part_of_the_step(self, method, original=Replica.call_workers, **kwargs):
+            entries = json.loads(kwargs["message"])["entries"]
+            for name, view in views(engine.transport._staging, entries):
+                if "layers.1" in name:
+                    view.copy_(before[name])
+            return await original(self, method, **kwargs)
+
+        faults = {
+            forget_the_second: "replica 1 did not take part",
+            undo_part_of_the_step: "other bytes",
+        }
+        for fault, message in faults.items():
+            with monkeypatch.context() as patch, pytest.raises(RollwiseError, match=message):
+                patch.setattr(Replica, "call_workers", fault)
+                driver.sync()
+
+
+@pytest.mark.slow
+def test_a_failed_start_shows_vllms_own_error(tiny_model, tmp_path):
+    with (
+        pytest.raises(RollwiseError, match=r"(?s)exited with status.*--no-such-flag"),
+        launched(tiny_model, tmp_path, {"engine.args": "--no-such-flag"}),
+    ):
+        pass
+
+
+@pytest.mark.slow
+def test_no_vllm_process_outlives_a_killed_run(run_settings, tmp_path):
+    (tmp_path / "r.py").write_text("def f(response): return len(response)")
+    settings = run_settings | {"reward": f"{tmp_path}/r.py:f", "steps": 9999, "engine.kind": "vllm"}
+    flags = [f"--{k}={v}" for k, v in (settings | {"engine.command": serve_command()}).items()]
+    command = [sys.executable, "-m", "rollwise", "train", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
+        next(line for line in run.stdout if line.startswith("step 2/"))
+        processes = psutil.Process(run.pid).children(recursive=True)
+        run.kill()
+    assert len(processes) >= 3
+    servers.assert_all_end(processes)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_demo_learns_through_vllm(tmp_path):
+    engine = ["--engine.kind", "vllm", "--engine.command", serve_command()]
+    assert cli.main(["demo", "--output", str(tmp_path), *engine]) == 0
+    lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert lines[0]["eval/reward"] < 0.45
+    assert lines[-1]["eval/reward"] >= 0.85
+    assert max(line["logprob_gap"] for line in lines[1:]) < 1e-4
