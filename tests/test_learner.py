@@ -109,10 +109,11 @@ def test_the_gap_counts_only_tokens_of_the_current_weights():
 
 
 def test_a_step_is_adamw_on_the_clipped_gradient():
-    reference, groups = tiny.model(), tiny.made_up_groups(SHAPES)
+    reference = tiny.model()
     learner = tiny.learner(tiny.model(), NO_ALARM | {"optim.lr": 1e-3, "optim.max_grad_norm": 0.1})
     adamw = torch.optim.AdamW(reference.parameters(), 1e-3, weight_decay=0)
     for step in (1, 2):
+        groups = tiny.made_up_groups(SHAPES, version=step - 1)
         naive.gradients(reference, groups)
         norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.1)
         adamw.step()
@@ -154,7 +155,7 @@ def test_tiny_updates_add_up_under_bfloat16_even_across_a_resume(tmp_path):
 
 
 def test_a_nan_gradient_changes_nothing_and_repeated_ones_stop_the_run():
-    learner, groups = tiny.learner(tiny.model(), NO_ALARM), tiny.made_up_groups(SHAPES)
+    learner, groups = tiny.learner(tiny.model(), NO_ALARM), tiny.made_up_groups(SHAPES, version=5)
     learner.train(groups, 1)
     before = state_of(learner)
     hook = learner.policy.model.model.norm.weight.register_hook(lambda grad: grad * torch.nan)

@@ -160,7 +160,7 @@ def generate(an_engine, prompt_lengths, samples=4, max_tokens=24, temperature=1.
     return groups
 
 
-def made_up_groups(shapes, seed=0):
+def made_up_groups(shapes, seed=0, version=0):
     """Groups of random tokens, from (prompt length, response lengths) pairs."""
     rng = random.Random(seed)
     groups = []
@@ -168,7 +168,7 @@ def made_up_groups(shapes, seed=0):
         samples = [Sample(0, advantage=rng.gauss(0, 1)) for _ in lengths]
         for sample, length in zip(samples, lengths, strict=True):
             tokens = [rng.randrange(VOCABULARY) for _ in range(length)]
-            sample.extend(tokens, [rng.uniform(-6, -4) for _ in tokens], version=0)
+            sample.extend(tokens, [rng.uniform(-6, -4) for _ in tokens], version)
         groups.append(Group(prompt(prompt_length, seed), samples))
     return groups
 

@@ -136,7 +136,9 @@ def for_run(config: Config) -> Accelerator:
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # One function runs every layer: for training, prefill and decoding, and for each layer type.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    return torch.compile(function, options={"shape_padding": False})
+    # Both are decided by the number of tokens, so a batch of another size would compile again.
+    options: dict[str, Any] = {"shape_padding": False, "triton.mix_order_reduction": False}
+    return torch.compile(function, options=options)
 
 
 def _keep_freed_memory() -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 
 import torch
 from torch import Tensor
@@ -18,10 +18,10 @@ CLEAR_MARGIN = 5  # an engine must be this many times nearer to new weights than
 async def prove_sync(engine: VllmEngine, learner: Learner, version: int) -> None:
     """Plant two large changes in turn, see vLLM follow each, and leave it on the true weights."""
     tokens, tables = _probe(learner), vocabulary_tables(learner)
-    matrices: set[Tensor] = {
+    matrices = {
         parameter for parameter in learner.policy.parameters() if parameter.ndim > 1
     } - tables
-    plants: dict[str, tuple[set[Tensor], Callable[[Tensor], Tensor]]] = {
+    plants: dict[str, tuple[Set[Tensor], Callable[[Tensor], Tensor]]] = {
         "embedding and output head": (tables, lambda weight: weight.flip(0)),
         "layers": (matrices, lambda weight: weight / 2),
     }
@@ -93,7 +93,7 @@ async def _gaps(engine: VllmEngine, tokens: list[int], expected: Tensor) -> list
 
 
 @contextlib.contextmanager
-def planted(parameters: set[Tensor], change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def planted(parameters: Set[Tensor], change: Callable[[Tensor], Tensor]) -> Iterator[None]:
     originals = {parameter: parameter.data for parameter in parameters}
     try:
         for parameter in parameters:

@@ -11,7 +11,7 @@ from rollwise.model import tile_kernels
 from rollwise.model.attention import Scoring
 from rollwise.model.packing import Pack
 
-TILE = 128
+TILE = 64
 
 
 class Blocks(NamedTuple):
@@ -22,9 +22,8 @@ class Blocks(NamedTuple):
 
 
 # Tuned on an H200, for heads of up to 256 bytes. Wider ones need smaller blocks to fit.
-FORWARD = Blocks(128, 64, 8, 3)
-QUERY_GRADIENT = Blocks(128, 64, 8, 3)
-KEY_GRADIENT = Blocks(128, 64, 8, 2)
+FORWARD = Blocks(64, 64, 4, 3)
+BACKWARD = Blocks(64, 64, 4, 2)
 WIDE = Blocks(32, 32, 4, 1)
 LARGE_SHARED_MEMORY = 160_000
 
@@ -126,9 +125,9 @@ def _backward(
     delta = torch.empty_like(lse)  # each query's output times its gradient
     scoring, heads = Scoring(scale, window, softcap), query.shape[1]
     tensors = (query, key, value, out, lse, grad_out, grad_query, delta, tiles, positions)
-    _launch(tile_kernels.over_keys, QUERY_GRADIENT, heads, tensors, scoring, BACKWARD=True)
+    _launch(tile_kernels.over_keys, BACKWARD, heads, tensors, scoring, BACKWARD=True)
     tensors = (query, key, value, lse, grad_out, delta, grad_key, grad_value, tiles, positions)
-    _launch(tile_kernels.over_queries, KEY_GRADIENT, key.shape[1], tensors, scoring)
+    _launch(tile_kernels.over_queries, BACKWARD, key.shape[1], tensors, scoring)
     return grad_query, grad_key, grad_value
 
 
