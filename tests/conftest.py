@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
+import servers
 import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -34,3 +36,13 @@ def run_settings(tiny_model, tmp_path):
         "trainer.device": "cpu",
         "grading.workers": 0,
     }
+
+
+@pytest.fixture(scope="session")
+def url(tmp_path_factory):
+    """A real vLLM server, with other weights than `tiny_model` and sampling defaults of its own."""
+    folder = tiny.save(tmp_path_factory.mktemp("served"), seed=99)
+    defaults = {"repetition_penalty": 1.5, "top_k": 3, "top_p": 0.5, "temperature": 0.1}
+    (folder / "generation_config.json").write_text(json.dumps(defaults))
+    with servers.running(folder, folder) as address:
+        yield address

@@ -1,6 +1,7 @@
 """The slow, obvious computation that the fast paths must equal. It shares no code with them."""
 
 import torch
+from torch.distributions import Categorical, kl_divergence
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 
@@ -60,3 +61,40 @@ def attention(query, key, value, visible, scale, softcap=0.0):
     scores = torch.einsum("qhd,khd->hqk", query.double(), key) * scale
     scores = softcap * (scores / softcap).tanh() if softcap else scores
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value)
+
+
+def distillation(student, teacher, groups, mode, kind="reverse_kl", k=5, weight=1.0):
+    """The gradient, and the mean reverse KL, one sequence at a time with full logits."""
+    total, reverse = 0, []
+    for group in groups:
+        for sample in group.samples:
+            ids = torch.tensor([group.prompt.token_ids + sample.token_ids], device=student.device)
+            rows = slice(len(group.prompt.token_ids) - 1, -1)
+            ours, theirs = (m(input_ids=ids).logits[0, rows].double() for m in (student, teacher))
+            shared = min(ours.shape[1], theirs.shape[1]) if mode == "exact" else None
+            p, q = ours[:, :shared].softmax(-1), theirs[:, :shared].softmax(-1).detach()
+            chosen = ids[0, len(group.prompt.token_ids) :, None]
+            logprobs = ours.log_softmax(-1).gather(1, chosen)[:, 0]
+            advantages = sample.advantage
+            if mode == "sampled":
+                reverse.append((logprobs - q.gather(1, chosen)[:, 0].log()).detach())
+                advantages = advantages - weight * reverse[-1]
+            else:
+                if mode == "topk":
+                    q = torch.nn.functional.pad(q, (0, p.shape[1] - q.shape[1]))
+                    top = torch.zeros_like(q).scatter(1, q.topk(k).indices, 1).bool()
+                    p, q = (
+                        torch.cat([x[top].view(-1, k), (x * ~top).sum(1, keepdim=True)], 1)
+                        for x in (p, q)
+                    )
+                p, q, m = Categorical(p), Categorical(q), Categorical((p + q) / 2)
+                reverse.append(kl_divergence(p, q))
+                jsd = (kl_divergence(p, m) + kl_divergence(q, m)) / 2
+                losses = {"reverse_kl": reverse[-1], "forward_kl": kl_divergence(q, p), "jsd": jsd}
+                total = total + weight * losses[kind].sum()
+            ratio = (logprobs.detach() - logprobs.new_tensor(sample.logprobs)).exp().clamp(max=2)
+            total = total - (advantages * ratio * logprobs).sum()
+    student.zero_grad()
+    (total / len(torch.cat(reverse))).backward()
+    gradients = {name: parameter.grad.clone() for name, parameter in student.named_parameters()}
+    return gradients, torch.cat(reverse).mean().item()

@@ -26,9 +26,9 @@ SAMPLING = {"temperature": 0.8, "top_k": 40}
 
 
 @contextlib.contextmanager
-def running(model, folder, version=vllm_cpu.NEWEST, extension=True, flags=()):
+def running(model, folder, version=vllm_cpu.NEWEST, extension=True, flags=(), port=0):
     """A server as a user would start it for `engine.url`. Yields its URL."""
-    with socket.create_server(("127.0.0.1", 0)) as finder:
+    with socket.create_server(("127.0.0.1", port)) as finder:
         port = finder.getsockname()[1]
     command = [vllm_cpu.serve_command(version), str(model), "--host=127.0.0.1", f"--port={port}"]
     command += ["--dtype=float32", "--max-model-len=512", "--logprobs-mode=processed_logprobs"]

@@ -75,7 +75,11 @@ def test_help_and_early_errors_do_not_import_torch():
 
 def test_the_docs_list_every_setting():
     page = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
-    assert set(re.findall(r"^\| `([\w.]+)` \|", page, re.M)) == set(dict(config.settings()))
+    assert set(re.findall(r"^\| `([\w.]+)` \|", page, re.M)) == {
+        key
+        for key in config.SETTINGS
+        if not key.startswith("reference.") or key == "reference.weight"
+    }
 
 
 @pytest.mark.parametrize("interactive", [True, False])

@@ -11,7 +11,8 @@ import torch
 import rollwise
 from rollwise.config import from_dotted
 from rollwise.learner.batches import MicroBatch
-from rollwise.learner.objective import PolicyObjective
+from rollwise.learner.objective import Objective
+from rollwise.model.policy import cast_parameters
 
 pytestmark = pytest.mark.gpu
 CUDA = {"trainer.device": "cuda", "rollout.max_tokens": 150}
@@ -27,8 +28,7 @@ def references(architecture):
     """A float32 model, and the same in bfloat16, whose distance from it is the noise."""
     exact = tiny.model(architecture, **SIZE).cuda()
     rounded = copy.deepcopy(exact)
-    for parameter in rounded.parameters():
-        parameter.data = parameter.data.bfloat16()
+    cast_parameters(rounded, torch.bfloat16)
     return exact, rounded
 
 
@@ -44,11 +44,13 @@ def test_the_learner_is_within_bfloat16_noise(architecture, compiled):
     assert error < 1.5 * noise
 
     batch, run = MicroBatch(groups), tiny.config(CUDA | {"trainer.compile": compiled})
-    objective = PolicyObjective(batch, 1, run.rollout, tiny.device(run))
+    objective = Objective(batch, 1, run.rollout, tiny.device(run))
     learner.policy(batch.trees(), objective, 100)
     with torch.no_grad():
         expected, noisy = (torch.cat(naive.logprobs(model, groups)) for model in (exact, rounded))
-    error, noise = ((values - expected).abs().mean() for values in (objective.logprobs, noisy))
+    error, noise = (
+        (values - expected).abs().mean() for values in (objective.tally.logprobs, noisy)
+    )
     print(f"{architecture}: log-probability error {error:.4f}, noise {noise:.4f}")
     assert error < 1.5 * noise
 
@@ -77,6 +79,23 @@ def test_in_float32_graphs_sample_what_the_cpu_samples_even_when_short_of_pages(
     groups = tiny.generate(engine, lengths, max_tokens=150)
     assert tiny.token_ids(groups) == tiny.token_ids(expected)
     assert naive.gaps(model, groups, top_p=0.95).max() < 1e-4
+
+
+@pytest.mark.parametrize("mode", ["exact", "topk", "sampled"])
+def test_distillation_is_within_bfloat16_noise(mode):
+    (exact, rounded), groups = references("qwen3"), tiny.taught(tiny.made_up_groups(SHAPES))
+    teacher = tiny.model(seed=7, hidden_size=128).cuda()
+    learner = tiny.learner(copy.deepcopy(exact), CUDA)
+    guide = tiny.guide(copy.deepcopy(teacher), {"mode": mode, "top_k": 5}, run_settings=CUDA)
+    learner.guides = {"teacher": guide}
+    measured = learner.backward(groups, version=0)["opd_reverse_kl"]
+    expected, reverse_kl = naive.distillation(exact, teacher, groups, mode)
+    cast_parameters(teacher, torch.bfloat16)
+    noise = naive.relative_error(naive.distillation(rounded, teacher, groups, mode)[0], expected)
+    error = naive.relative_error(learner.optimizer.gradients(), expected)
+    print(f"{mode}: gradient error {error:.4f}, noise {noise:.4f}")
+    assert error < 1.5 * noise
+    assert measured == pytest.approx(reverse_kl, abs=0.02)
 
 
 def test_reward_rises(run_settings, tmp_path):

@@ -14,7 +14,7 @@ from rollwise.config import OptimConfig
 from rollwise.learner.batches import MicroBatch, micro_batches
 from rollwise.learner.checkpoints import Checkpoints
 from rollwise.learner.memory import MemoryPlan
-from rollwise.learner.objective import PolicyObjective
+from rollwise.learner.objective import Objective
 from rollwise.learner.optimizer import Optimizer, learning_rate
 from rollwise.model.packing import Pack
 
@@ -59,7 +59,7 @@ def test_the_loss_is_a_mean_over_tokens_not_over_samples():
         sample.advantage = advantage
         sample.logprobs = [-math.log(tiny.VOCABULARY)] * len(sample.token_ids)
     config = tiny.config()
-    objective = PolicyObjective(MicroBatch([group]), 4, config.rollout, tiny.device(config))
+    objective = Objective(MicroBatch([group]), 4, config.rollout, tiny.device(config))
     assert objective(torch.zeros(4, tiny.VOCABULARY), slice(0, 4)).item() == pytest.approx(1.0)
 
 

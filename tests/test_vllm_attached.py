@@ -1,7 +1,6 @@
 """One real vLLM server, shared by all these tests."""
 
 import asyncio
-import json
 import urllib.request
 
 import naive
@@ -16,16 +15,6 @@ from rollwise.config import from_dotted
 from rollwise.engines.vllm import buckets, transports
 from rollwise.engines.vllm.replica import Replica
 from rollwise.records import Sample
-
-
-@pytest.fixture(scope="module")
-def url(tmp_path_factory):
-    """It starts from other weights than the learner's, and with sampling defaults of its own."""
-    folder = tiny.save(tmp_path_factory.mktemp("served"), seed=99)
-    defaults = {"repetition_penalty": 1.5, "top_k": 3, "top_p": 0.5, "temperature": 0.1}
-    (folder / "generation_config.json").write_text(json.dumps(defaults))
-    with servers.running(folder, folder) as address:
-        yield address
 
 
 @pytest.fixture
@@ -185,7 +174,7 @@ def test_doctor(url, tiny_model, capsys):
         return [line[:9].strip() for line in lines if line[7:9] == "  "]
 
     assert cli.main(attached) == 1  # prompts of the default length do not fit the server
-    assert verdicts() == ["FAILED"] + ["not run"] * 4
+    assert verdicts() == ["FAILED"] + ["not run"] * 5
     for healthy in (words, [*attached, "--data.max_prompt_tokens", "99"]):
         assert cli.main(healthy) == 0
-        assert verdicts() == ["ok"] * 4 + ["skipped"]
+        assert verdicts() == ["ok"] * 4 + ["skipped"] * 2

@@ -20,8 +20,9 @@ from rollwise import RollwiseError
 from rollwise.engines.vllm import buckets
 from rollwise.engines.vllm import client as client_module
 from rollwise.engines.vllm.client import Client
-from rollwise.engines.vllm.completions import Ask, BadReplyError, Completion, parse_scores
+from rollwise.engines.vllm.completions import Ask, BadReplyError, Completion
 from rollwise.engines.vllm.replica import Replica
+from rollwise.engines.vllm.scoring import COMPLETIONS
 from rollwise.engines.vllm.standalone.rollwise_worker import checksum, views
 
 ASK = Ask([5, 6], count=2, seed=0, max_tokens=2, temperature=1.0, eos_ids={2})
@@ -47,7 +48,7 @@ def with_server(handler, use, timeout=5):
         runner = web.ServerRunner(web.Server(handler), shutdown_timeout=0)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
-        client = Client.to_url(f"http://127.0.0.1:{runner.addresses[0][1]}", timeout)
+        client = Client.to_url("vLLM", f"http://127.0.0.1:{runner.addresses[0][1]}", timeout)
         try:
             return await use(client)
         finally:
@@ -104,7 +105,7 @@ def test_any_reply_parses_to_something_valid_or_is_refused(key, value):
             assert [len(c.token_ids) for c in parsed] == [len(c.logprobs) for c in parsed]
             assert len(parsed) == 2
     with pytest.raises(BadReplyError):
-        parse_scores({"choices": [{"prompt_logprobs": value}]}, [1, 1234])
+        COMPLETIONS.parse({"choices": [{"prompt_logprobs": value}]}, [1, 1234], 1, 0)
 
 
 def test_only_calls_that_change_nothing_are_repeated():

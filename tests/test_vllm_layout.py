@@ -7,7 +7,6 @@ They show that we ask for the right things, not that an NPU then computes rightl
 import json
 import sys
 import types
-from pathlib import Path
 
 import pytest
 import tiny
@@ -15,13 +14,17 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+import rollwise
 from rollwise import RollwiseError, accelerator
 from rollwise.accelerator import GIB, Accelerator
-from rollwise.engines.vllm.launch import MemoryShare, describe_launch, place, share_memory
+from rollwise.engines.vllm.launch import engine_launch
+from rollwise.engines.vllm.launcher import Launcher
 from rollwise.engines.vllm.standalone import rollwise_worker
 from rollwise.model.attention import SegmentLayout, packed_layout
 from rollwise.model.export import CheckpointNames
+from rollwise.model.loading import ModelFiles
 from rollwise.model.packing import Pack, Tree
+from rollwise.placement import MemoryShare, check_launchable, place, share_memory
 
 MODEL = types.SimpleNamespace(num_attention_heads=12, num_key_value_heads=4)
 
@@ -50,8 +53,12 @@ def vllm_config(**engine):
 
 def launch_on(device, sleeps=False, **engine):
     config = vllm_config(**engine)
-    devices = place(config.engine, MODEL, device).devices[-1]
-    return describe_launch(config, device, devices, MemoryShare(0.5, sleeps), 99, Path("/x.sock"))
+    check_launchable("engine", config.engine.command, config.engine.tp, MODEL)
+    files, devices = (
+        types.SimpleNamespace(name="m", multimodal=False),
+        place(config, device).replicas[-1],
+    )
+    return engine_launch(config, files, device, devices, MemoryShare(0.5, sleeps), 99)
 
 
 @pytest.mark.parametrize(
@@ -65,27 +72,27 @@ def launch_on(device, sleeps=False, **engine):
     ],
 )
 def test_the_learner_shares_a_device_only_when_it_must(machine, count, engine, devices, shares):
-    placement = place(vllm_config(**engine).engine, MODEL, machine("cuda", count))
-    assert placement.devices == [list(replica) for replica in devices.split()]
+    placement = place(vllm_config(**engine), machine("cuda", count))
+    assert placement.replicas == [list(replica) for replica in devices.split()]
     assert placement.shares_device == shares
 
 
 @pytest.mark.parametrize(
     ("engine", "message"),
     [
-        ({"tp": 2, "dp": 3}, "3 replicas x 2 devices = 6, and 4 are visible"),
+        ({"tp": 2, "dp": 3}, "needs 6 devices, and 4 are visible: 3 replicas x 2"),
         ({"tp": 3}, "12 attention heads and 4 key-value heads"),
         ({"command": "no-such-vllm serve"}, "cannot find 'no-such-vllm'"),
         ({"args": "--port=80"}, "cannot hold --port"),
-        ({"args": "-tp 2"}, "set engine.tp"),
-        ({"url": "http://h:1"}, "engine.command is for launching"),
-        ({"url": "http://me:key@h", "command": "vllm serve"}, "VLLM_API_KEY"),
-        ({"kind": "embedded"}, 'needs engine.kind = "vllm"'),
+        ({"args": "-tp 2"}, "set tp"),
+        ({"url": "http://h:1"}, "command is for launching"),
+        ({"url": "http://me:key@h", "command": "vllm serve"}, "key belongs in the environment"),
+        ({"kind": "embedded"}, 'needs kind = "vllm"'),
     ],
 )
 def test_an_impossible_layout_is_refused(machine, engine, message):
     with pytest.raises(RollwiseError, match=message):
-        place(vllm_config(**engine).engine, MODEL, machine("cuda", 4))
+        launch_on(machine("cuda", 4), **engine)
 
 
 @pytest.mark.parametrize(
@@ -99,10 +106,30 @@ def test_an_impossible_layout_is_refused(machine, engine, message):
     ],
 )
 def test_both_stay_resident_when_they_fit(machine, free, engine, gib, sleeps):
-    device, engine = machine("cuda", 1, free), vllm_config(**engine).engine
+    device, config = machine("cuda", 1, free), vllm_config(**engine)
     sizes = {"weight_bytes": 2 * GIB, "cache_bytes": 20 * GIB, "movable_bytes": 40 * GIB}
-    share = share_memory(engine, place(engine, MODEL, device), device, **sizes)
+    share = share_memory(config.engine, place(config, device), device, **sizes)
     assert (share.fraction * 80, share.sleeps) == (pytest.approx(gib), sleeps)
+
+
+def test_launched_teachers_get_devices_of_their_own(machine):
+    teacher = {"teacher.model": "t", "teacher.kind": "vllm", "teacher.tp": 2}
+    config = tiny.config(teacher | {"engine.kind": "vllm", "engine.dp": 2, "reference.weight": 1})
+    placement = place(config, machine("cuda", 4))
+    assert (placement.replicas, placement.teachers) == ([["0"], ["1"]], {"teacher": ["2", "3"]})
+    with pytest.raises(
+        RollwiseError, match=r"needs 4 devices, and 3 .*: 2 replicas x 1 .* \+ 2 for teacher"
+    ):
+        place(config, machine("cuda", 3))
+
+
+def test_too_many_devices_fail_before_any_launch_or_load(machine, run_settings, monkeypatch):
+    monkeypatch.setattr(accelerator, "for_run", lambda _: machine("cuda", 1))
+    monkeypatch.delattr(Launcher, "start")
+    monkeypatch.delattr(ModelFiles, "load_model")
+    teacher = {"teacher.model": run_settings["model"], "teacher.kind": "vllm"}
+    with pytest.raises(RollwiseError, match=r"1 for the learner \+ 1 for teacher"):
+        rollwise.train(tiny.config(run_settings | teacher))
 
 
 def test_a_launch_is_safe_and_passes_arguments_on(machine, monkeypatch):
@@ -110,7 +137,6 @@ def test_a_launch_is_safe_and_passes_arguments_on(machine, monkeypatch):
     monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.2")
     launch = launch_on(machine("cuda", 3), tp=2, args="--seed 3 --x 'a b; c'")
     assert launch.command[-4:] == ["--seed", "3", "--x", "a b; c"]
-    assert "--uds" in launch.command
     unsafe = {"--host", "--port", "--trust-remote-code", "--allowed-local-media-path"}
     assert not unsafe & set(launch.command)
     assert launch.environment["CUDA_VISIBLE_DEVICES"] == "GPU-a,GPU-b"

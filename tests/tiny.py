@@ -11,8 +11,10 @@ import transformers
 from rollwise import accelerator
 from rollwise.config import from_dotted
 from rollwise.engines.embedded.engine import EmbeddedEngine
+from rollwise.learner.guidance import Guide
 from rollwise.learner.learner import Learner
 from rollwise.model.fit import check_fit
+from rollwise.model.policy import Policy, cast_parameters
 from rollwise.records import Group, Prompt, Sample
 
 VOCABULARY = 96
@@ -175,3 +177,31 @@ def made_up_groups(shapes, seed=0, version=0):
 
 def token_ids(groups):
     return [sample.token_ids for group in groups for sample in group.samples]
+
+
+def guide(made, settings, name="teacher", run_settings=None):
+    """A local teacher, for `learner.guides`."""
+    run = config(
+        {"teacher.model": "unused"}
+        | {f"teacher.{k}": v for k, v in settings.items()}
+        | (run_settings or {})
+    )
+    made = made.to(device(run).device).requires_grad_(False)
+    policy = Policy(made, check_fit(made), device(run))
+    cast_parameters(made, device(run).dtype)
+    return Guide(name, run.teacher, VOCABULARY, policy)
+
+
+def taught(groups, *names):
+    for group in groups:
+        group.teachers = names or ("teacher",)
+    return groups
+
+
+def save_swapped(folder):
+    """A model whose tokenizer has two ids the other way round."""
+    path = save(folder) / "tokenizer.json"
+    content = json.loads(path.read_text())
+    content["model"]["vocab"] |= {"w20": 70, "w70": 20}
+    path.write_text(json.dumps(content))
+    return folder

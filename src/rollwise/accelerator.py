@@ -19,6 +19,7 @@ from rollwise.errors import RollwiseError
 GIB = 2**30
 VISIBILITY = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 ASCEND_NZ = "VLLM_ASCEND_ENABLE_NZ"
+Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -95,6 +96,13 @@ class Accelerator:
         """`function`, compiled where that pays. Mark the sizes that vary with `varying`."""
         return cast(Function, _compiled(function)) if self.compiles else function
 
+    def call(self, function: Callable[..., Result], *arguments: object) -> Result:
+        """Run `function`, compiled, on tensors that all have a varying number of rows."""
+        for argument in arguments:
+            if isinstance(argument, torch.Tensor):
+                self.varying(argument)
+        return self.compile(function)(*arguments)
+
     def varying(self, tensor: torch.Tensor, dim: int = 0) -> torch.Tensor:
         """Say that this size differs between calls, so that one compilation serves them all."""
         if self.compiles:
@@ -138,7 +146,7 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     # Both are decided by the number of tokens, so a batch of another size would compile again.
     options: dict[str, Any] = {"shape_padding": False, "triton.mix_order_reduction": False}
-    return torch.compile(function, options=options)
+    return torch.compile(function, dynamic=False, options=options)
 
 
 def _keep_freed_memory() -> None:

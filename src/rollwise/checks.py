@@ -72,6 +72,22 @@ class Checks:
             await self._pair.sync(0)
         return f"logprob_gap at most {max(gaps):.2g} over {SLEEP_CYCLES} cycles"
 
+    async def teachers(self) -> str | None:
+        """Each one scores fresh samples. Their vocabularies were checked at the start."""
+        findings = []
+        for name in self._config.guides():
+            groups = await self._generate()
+            for group in groups:
+                group.teachers = (name,)
+                await self._pair.teachers.score(group)
+            async with self._pair.learners_turn():
+                metrics = self._pair.learner.backward(groups, version=0)
+                self._pair.learner.optimizer.zero_grad()
+            await self._pair.sync(0)
+            kl = metrics["reference_kl" if name == "reference" else "opd_reverse_kl"]
+            findings.append(f"reverse KL to {name} {kl:.3g}")
+        return ", ".join(findings) or None
+
     async def _generate(self) -> list[Group]:
         """One group for each replica."""
         engine, rollout = self._config.engine, self._config.rollout

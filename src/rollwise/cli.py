@@ -65,7 +65,7 @@ def _parser(extra_keys: Sequence[str]) -> argparse.ArgumentParser:
         prog="rollwise", description="Post-train a language model on its own samples."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    known = dict(config.settings())
+    known = config.SETTINGS
 
     def add_command(name: str, summary: str, shown: Sequence[str]) -> argparse.ArgumentParser:
         command = commands.add_parser(
@@ -87,8 +87,10 @@ def _parser(extra_keys: Sequence[str]) -> argparse.ArgumentParser:
 
 def _parse_value(key: str, text: str) -> Any:
     """A flag's value: text where the setting takes text, and JSON where it parses as that."""
-    field = dict(config.settings()).get(key)
-    if field and field.annotation in (str, str | None, Path, Path | None):
+    field = config.SETTINGS.get(config.general_key(key))
+    if field and (
+        field.annotation in (str, str | None, Path, Path | None) or key.endswith("matches")
+    ):
         return text
     try:
         return json.loads(text)

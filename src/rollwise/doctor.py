@@ -1,4 +1,4 @@
-"""`rollwise doctor`: try generation, sync, sleep and parity here, and give a verdict on each."""
+"""`rollwise doctor`: a verdict each on generation, parity, sync, sleep and teachers."""
 
 import contextlib
 import shutil
@@ -26,7 +26,14 @@ async def _examine(run: config.Config) -> bool:
     logs = Path(tempfile.mkdtemp(prefix="rollwise-doctor-"))  # kept if a check fails
     async with contextlib.AsyncExitStack() as stack:
         checks = Checks(run, logs, stack)
-        steps = [checks.start, checks.generation, checks.parity, checks.sync, checks.sleep]
+        steps = [
+            checks.start,
+            checks.generation,
+            checks.parity,
+            checks.sync,
+            checks.sleep,
+            checks.teachers,
+        ]
         healthy = True
         for step in steps:
             if healthy:

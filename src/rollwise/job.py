@@ -47,11 +47,12 @@ class Job:
 async def build(
     config: Config,
     rows: dict[Path, list[Row]],
-    grader: Grader,
+    graders: tuple[Grader | None, Grader | None],
     folder: RunFolder,
     terminal: Terminal,
     stack: contextlib.AsyncExitStack,
 ) -> Job:
+    """`graders` are those for training and for evaluation."""
     notify = terminal.notice
     device = accelerator.for_run(config)
     model_files = ModelFiles.open(config.model)
@@ -77,7 +78,14 @@ async def build(
         notify("No checkpoint here, so starting at step 1. Earlier logs are in discarded-*.jsonl.")
     folder.write_config(config.resolved())
     rollouts = Rollouts(
-        config, prompts, held_out, model_files.tokenizer, pair.engine, grader, notify
+        config,
+        prompts,
+        held_out,
+        model_files.tokenizer,
+        pair.engine,
+        pair.teachers,
+        *graders,
+        notify,
     )
     reporter = Reporter(folder, terminal)
     return Job(done + 1, rollouts, pair, reporter, folder, checkpoints, model_files, identity)

@@ -1,4 +1,4 @@
-"""A learner and its engine: starting them, keeping their weights equal, and sharing a device."""
+"""A learner with its engine and teachers: starting them, syncing weights, sharing a device."""
 
 import contextlib
 from collections.abc import AsyncIterator, Callable
@@ -10,18 +10,21 @@ from rollwise.config import Config
 from rollwise.engines import Engine
 from rollwise.engines.embedded.engine import EmbeddedEngine
 from rollwise.engines.vllm.engine import VllmEngine
-from rollwise.engines.vllm.launch import Placement, place, share_memory
+from rollwise.engines.vllm.launcher import Launcher
 from rollwise.engines.vllm.servers import Servers
 from rollwise.learner.checkpoints import Checkpoint
 from rollwise.learner.learner import Learner
 from rollwise.model.fit import check_fit
 from rollwise.model.loading import ModelFiles
+from rollwise.placement import Placement, check_launchable, place, share_memory
 from rollwise.tasks import gather
+from rollwise.teachers.panel import Panel
 
 
 class Pair:
     learner: Learner
     engine: Engine
+    teachers: Panel
 
     def __init__(
         self,
@@ -43,18 +46,31 @@ class Pair:
         return self._sleeper is not None
 
     async def start(self, logs: Path, checkpoint: Checkpoint | None = None) -> None:
-        """Leaves the engine holding the learner's weights."""
-        version = checkpoint.step if checkpoint else 0
-        if self._config.engine.kind == "vllm":
-            await self._start_with_vllm(logs, checkpoint, version)
-            return
+        """All that can be checked comes before any loading. Leaves the engine in sync."""
+        config, files, device = self._config, self._files, self._accelerator
+        placement, launcher = place(config, device), Launcher(logs, self._stack)
+        context = max(self._longest, proof.PROBE_TOKENS + 1)
+        servers = Servers(config, files, device, context, launcher)
+        if placement.replicas:
+            check_launchable("engine", config.engine.command, config.engine.tp, files.config)
+        elif config.engine.url:
+            await servers.attach()
+        self.teachers = Panel(config, files, device, self._longest, self._notify)
+        await self.teachers.open(placement, launcher)
+
         self._load_learner(checkpoint)
-        policy, eos_ids = self.learner.policy, self._files.eos_ids
-        engine = self.engine = EmbeddedEngine(
-            policy.model, policy.fit, eos_ids, self._config, self._accelerator, self._longest_prompt
-        )
-        self._stack.push_async_callback(engine.close)
-        await self.sync(version)
+        self.learner.guides = self.teachers.load_guides()
+        version = checkpoint.step if checkpoint else 0
+        if config.engine.kind == "vllm":
+            await self._start_vllm(servers, placement, version)
+        else:
+            model, fit = self.learner.policy.model, self.learner.policy.fit
+            engine = self.engine = EmbeddedEngine(
+                model, fit, files.eos_ids, config, device, self._longest_prompt
+            )
+            self._stack.push_async_callback(engine.close)
+            await self.sync(version)
+        await self.teachers.wait_until_up()
 
     async def sync(self, version: int) -> None:
         await self.engine.load_weights(self.learner.weights(), version)
@@ -82,19 +98,8 @@ class Pair:
             checkpoint.load_into(self.learner.optimizer.state())
             self.learner.optimizer.refresh_model()
 
-    async def _start_with_vllm(
-        self, logs: Path, checkpoint: Checkpoint | None, version: int
-    ) -> None:
-        config, context = self._config, max(self._longest, proof.PROBE_TOKENS + 1)
-        servers = Servers(config, self._files, self._accelerator, context, self._stack)
-        if config.engine.url:
-            await servers.attach()
-            self._load_learner(checkpoint)
-            sleeps = False
-        else:
-            placement = place(config.engine, self._files.config, self._accelerator)
-            self._load_learner(checkpoint)
-            sleeps = await self._launch(servers, placement, logs)
+    async def _start_vllm(self, servers: Servers, placement: Placement, version: int) -> None:
+        sleeps = bool(placement.replicas) and await self._launch(servers, placement)
         engine = self.engine = await servers.connect(self.learner.policy.model)
         self._sleeper = engine if sleeps else None
         self.learner.between_batches = engine.check_alive
@@ -105,7 +110,7 @@ class Pair:
             await self._watch.check()
         self._notify(f"vLLM is ready. Weights travel by {engine.transport.description}.")
 
-    async def _launch(self, servers: Servers, placement: Placement, logs: Path) -> bool:
+    async def _launch(self, servers: Servers, placement: Placement) -> bool:
         """Returns whether vLLM sleeps while the learner works."""
         rollout, optimizer = self._config.rollout, self.learner.optimizer
         tokens = rollout.prompts * (self._longest_prompt + rollout.samples * rollout.max_tokens)
@@ -120,6 +125,6 @@ class Pair:
         if memory.sleeps:
             self._notify("vLLM and the learner will take turns on the device that they share.")
             optimizer.offload()
-        self._notify(f"Starting vLLM, which can take minutes. It logs to {logs / 'vllm-0.log'}")
-        await servers.launch(placement, memory, logs)
+        self._notify("Starting vLLM, which can take minutes. It logs to vllm-replica-N.log.")
+        await servers.launch(placement, memory)
         return memory.sleeps

@@ -3,7 +3,10 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    import numpy as np
 
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float | None]
@@ -21,6 +24,15 @@ class Prompt:
         return self.content if isinstance(self.content, str) else self.content[-1]["content"]
 
 
+@dataclass(frozen=True)
+class Scores:
+    """What a server made of a sample, at temperature 1."""
+
+    logprobs: "np.ndarray"  # [tokens]
+    top_ids: "np.ndarray"  # [tokens, k]
+    top_logprobs: "np.ndarray"  # [tokens, k]
+
+
 @dataclass
 class Sample:
     """One response. The four lists hold one entry per token."""
@@ -34,6 +46,7 @@ class Sample:
     text: str = ""  # for rewards and people; never encoded again
     reward: float | None = None
     advantage: float = 0.0
+    scores: dict[str, Scores] = field(default_factory=dict)  # by teacher
 
     def extend(self, token_ids: list[int], logprobs: list[float], version: int) -> None:
         """Append tokens that the model sampled."""
@@ -55,6 +68,10 @@ def unfinished(samples: Iterable[Sample], max_tokens: int) -> list[Sample]:
 class Group:
     prompt: Prompt
     samples: list[Sample]
+    teachers: tuple[str, ...] = ()  # whose guidance applies, the reference included
+
+    def with_samples(self, samples: list[Sample]) -> "Group":
+        return Group(self.prompt, samples, self.teachers)
 
 
 @dataclass(frozen=True)

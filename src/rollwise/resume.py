@@ -10,6 +10,7 @@ from rollwise.report.folder import RunFolder
 
 # Changing one of these changes what is learned. The rest say how long, where and how fast.
 DEFINING = ("model", "reward", "seed", "data", "rollout", "optim")
+DEFINING_FOR_TEACHERS = ("model", "weight", "chosen_mode", "divergence", "top_k")
 MOVABLE = ("data.train", "data.eval")  # the training prompts are compared by content
 PROMPTS = "the training prompts"
 
@@ -19,6 +20,8 @@ def identity(config: Config, prompts_fingerprint: str) -> dict[str, Any]:
         {name: value for name, value in config.resolved().items() if name in DEFINING}
     )
     kept = {key: value for key, value in settings.items() if key not in MOVABLE}
+    for name, guide in config.guides().items():  # a server may move, so its URL is left out
+        kept |= {f"{name}.{key}": getattr(guide, key) for key in DEFINING_FOR_TEACHERS}
     return kept | {PROMPTS: prompts_fingerprint[:16]}
 
 

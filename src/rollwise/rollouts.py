@@ -1,4 +1,4 @@
-"""Prompts to scored groups. Each group is graded as it finishes, while the rest generate."""
+"""Prompts to scored groups. Each group is scored as it finishes, while the rest generate."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from rollwise.errors import RollwiseError
 from rollwise.records import Group, Prompt, Sample
 from rollwise.rewards.grader import Grader
 from rollwise.tasks import gather
+from rollwise.teachers.panel import Panel
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,9 @@ class Rollouts:
     held_out: Sequence[Prompt]
     tokenizer: Any
     engine: Engine
-    grader: Grader
+    teachers: Panel
+    grader: Grader | None
+    eval_grader: Grader | None
     notify: Callable[[str], None]
 
     async def for_step(self, step: int) -> list[Group]:
@@ -32,15 +35,20 @@ class Rollouts:
             )
             for place in range((step - 1) * rollout.prompts, step * rollout.prompts)
         ]
-        return await self._complete(groups, rollout.temperature)
+        for group in groups:
+            group.teachers = self.teachers.names_for(group.prompt.columns)
+        return await self._complete(groups, rollout.temperature, self.grader)
 
     async def for_evaluation(self) -> list[Group]:
         """One greedy response to each held-out prompt."""
-        return await self._complete([Group(p, [Sample(0)]) for p in self.held_out], 0.0)
+        groups = [Group(prompt, [Sample(0)]) for prompt in self.held_out]
+        return await self._complete(groups, 0.0, self.eval_grader)
 
-    async def _complete(self, groups: list[Group], temperature: float) -> list[Group]:
-        await gather(self._complete_one(group, temperature) for group in groups)
-        if errors := self.grader.take_errors():
+    async def _complete(
+        self, groups: list[Group], temperature: float, grader: Grader | None
+    ) -> list[Group]:
+        await gather(self._complete_one(group, temperature, grader) for group in groups)
+        if grader and (errors := grader.take_errors()):
             samples = sum(len(group.samples) for group in groups)
             message = f"the reward failed on {len(errors)} of {samples} samples. The first time:"
             if len(errors) > samples / 2:
@@ -48,7 +56,7 @@ class Rollouts:
             self.notify(f"warning: {message}\n{errors[0]}")
         return groups
 
-    async def _complete_one(self, group: Group, temperature: float) -> None:
+    async def _complete_one(self, group: Group, temperature: float, grader: Grader | None) -> None:
         max_tokens = self.config.rollout.max_tokens
         await self.engine.generate(group.prompt.token_ids, group.samples, max_tokens, temperature)
         for sample in group.samples:
@@ -57,4 +65,4 @@ class Rollouts:
             sample.text = self.tokenizer.decode(
                 ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
             )
-        await self.grader.score(group)
+        await gather(scorer.score(group) for scorer in (grader, self.teachers) if scorer)

@@ -35,17 +35,23 @@ class MicroBatch:
 
 def worth_training(groups: Sequence[Group]) -> list[Group]:
     """The samples that have a gradient; failing that one group, which measures logprob_gap."""
-    trainable = [Group(g.prompt, [s for s in g.samples if any(s.loss_mask)]) for g in groups]
-    useful = [Group(g.prompt, [s for s in g.samples if s.advantage]) for g in trainable]
+    trainable = [g.with_samples([s for s in g.samples if any(s.loss_mask)]) for g in groups]
+    useful = [
+        g.with_samples([s for s in g.samples if s.advantage or g.teachers]) for g in trainable
+    ]
     return [g for g in useful if g.samples] or [g for g in trainable if g.samples][:1]
 
 
 def micro_batches(groups: Sequence[Group], budget: int) -> Iterator[MicroBatch]:
-    """Batches of at most `budget` packed tokens, in order. A longer sequence goes alone."""
+    """Batches of at most `budget` packed tokens, each for one set of teachers, and else in order.
+
+    A longer sequence goes alone.
+    """
+    groups = sorted(groups, key=lambda group: group.teachers)
     batch: list[Group] = []
     used = 0
     for part in (part for group in groups for part in _split(group, budget)):
-        if batch and used + _size(part) > budget:
+        if batch and (used + _size(part) > budget or part.teachers != batch[0].teachers):
             yield MicroBatch(batch)
             batch, used = [], 0
         batch.append(part)
@@ -55,11 +61,11 @@ def micro_batches(groups: Sequence[Group], budget: int) -> Iterator[MicroBatch]:
 
 
 def _split(group: Group, budget: int) -> Iterator[Group]:
-    part = Group(group.prompt, [])
+    part = group.with_samples([])
     for sample in group.samples:
         if part.samples and _size(part) + len(sample.token_ids) > budget:
             yield part
-            part = Group(group.prompt, [])
+            part = group.with_samples([])
         part.samples.append(sample)
     yield part
 

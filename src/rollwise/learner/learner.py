@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ from rollwise.accelerator import Accelerator
 from rollwise.config import Config
 from rollwise.errors import RollwiseError
 from rollwise.learner.batches import micro_batches, worth_training
+from rollwise.learner.guidance import Guide, summarise
 from rollwise.learner.memory import MemoryPlan, plan_memory
-from rollwise.learner.objective import PolicyObjective
+from rollwise.learner.objective import Objective
 from rollwise.learner.optimizer import Optimizer, learning_rate
 from rollwise.model.fit import Fit
 from rollwise.model.policy import Policy
@@ -35,6 +36,7 @@ class Learner:
         self.plan: MemoryPlan | None = None  # made at first use, once the engine has its share
         self.max_logprob_gap = config.trainer.max_logprob_gap or MAX_LOGPROB_GAP[accelerator.dtype]
         self.between_batches: Callable[[], None] = lambda: None  # may raise, to end a long step
+        self.guides: Mapping[str, Guide] = {}  # by the names in `Group.teachers`
         self._bad_steps = 0
 
     def weights(self) -> dict[str, Tensor]:
@@ -63,9 +65,9 @@ class Learner:
     def backward(self, groups: Sequence[Group], version: int) -> Metrics:
         """Sum the whole batch's gradient into the optimizer."""
         rollout = self._config.rollout
-        cuts = rollout.top_k > 0 or rollout.top_p < 1
+        wide = rollout.top_k > 0 or rollout.top_p < 1 or bool(self.guides)
         self.plan = self.plan or plan_memory(
-            self.policy, self._accelerator, self._config.trainer, self._longest, cuts
+            self.policy, self._accelerator, self._config.trainer, self._longest, wide
         )
         while self.plan:
             try:
@@ -83,17 +85,21 @@ class Learner:
         samples = [sample for group in groups for sample in group.samples]
         denominator = sum(sum(sample.loss_mask) for sample in samples)
         self.policy.recompute_activations(plan.recompute)
-        objectives = []
+        tallies, divergences = [], []
         for batch in micro_batches(worth_training(groups), plan.tokens):
-            objective = PolicyObjective(batch, denominator, self._config.rollout, self._accelerator)
+            guides = [self.guides[name] for name in batch.groups[0].teachers]
+            objective = Objective(
+                batch, denominator, self._config.rollout, self._accelerator, guides
+            )
             self.policy(batch.trees(), objective, plan.chunk_rows).backward()
-            objectives.append(objective)
+            tallies.append(objective.tally)
+            divergences += [term.tally for term in objective.terms]
             self.between_batches()
-        if not objectives:
+        if not tallies:
             return {"entropy": None, "logprob_gap": None, "logprob_gap_max": None}
 
         def joined(field: str) -> Tensor:
-            return torch.cat([getattr(objective, field) for objective in objectives])
+            return torch.cat([getattr(tally, field) for tally in tallies])
 
         mask, sampler = joined("mask"), joined("sampler_logprobs")
         gaps = (joined("logprobs") - sampler).abs()[mask & (joined("versions") == version)]
@@ -105,7 +111,7 @@ class Learner:
             "logprob_gap": float(gaps.mean()) if len(gaps) else None,
             "logprob_gap_max": float(gaps.max()) if len(gaps) else None,
             "trained_tokens": int(mask.sum()),
-        }
+        } | summarise(divergences)
 
     def _check_gap(self, gap: float | None, step: int) -> None:
         limit = self.max_logprob_gap

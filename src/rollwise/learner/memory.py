@@ -34,9 +34,11 @@ class MemoryPlan:
 
 
 def plan_memory(
-    policy: Policy, accelerator: Accelerator, config: TrainerConfig, longest: int, cuts: bool
+    policy: Policy, accelerator: Accelerator, config: TrainerConfig, longest: int, wide: bool
 ) -> MemoryPlan:
-    """`longest` is the longest sequence possible; `cuts` is whether top-k or top-p is on."""
+    """`longest` is the longest sequence possible; `wide` is whether the loss needs several
+    tensors the size of the logits, as a cut or a teacher does.
+    """
     embedding = policy.model.get_input_embeddings().weight
     vocabulary, hidden = embedding.shape
     layers = policy.model.config.get_text_config().num_hidden_layers
@@ -44,7 +46,7 @@ def plan_memory(
     head_gradients = 10 * embedding.numel()
     room = max(0.0, accelerator.free_memory() * USABLE - head_gradients)
 
-    per_logit = 6 if accelerator.compiles and not cuts else 48
+    per_logit = 6 if accelerator.compiles and not wide else 48
     most_logits = 2**24 if accelerator.is_cpu else 2**30
     rows = int(min(most_logits, room * HEAD_SHARE / per_logit) // vocabulary)
     room *= 1 - HEAD_SHARE

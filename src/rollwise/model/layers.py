@@ -1,5 +1,7 @@
-"""Compiling and checkpointing a model's decoder layers, from outside the model."""
+"""Compiling, checkpointing and widening a model's decoder layers, from outside the model."""
 
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -31,11 +33,39 @@ class LayerRunner:
         return run(self._layer, args, kwargs)
 
 
+def decoder_layers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+@contextlib.contextmanager
+def in_float32(model: nn.Module) -> Iterator[None]:
+    """Run a model of any precision in float32, with only one layer held that way at a time."""
+    stored = {parameter: parameter.data for parameter in model.parameters()}
+
+    def widen(parameters: Iterable[nn.Parameter]) -> None:
+        for parameter in parameters:
+            parameter.data = stored[parameter].float()
+
+    def narrow(parameters: Iterable[nn.Parameter]) -> None:
+        for parameter in parameters:
+            parameter.data = stored[parameter]
+
+    layers = decoder_layers(model)
+    with contextlib.ExitStack() as stack:
+        stack.callback(narrow, stored)
+        widen(stored.keys() - {parameter for layer in layers for parameter in layer.parameters()})
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(lambda m, _: widen(m.parameters())))
+            stack.enter_context(layer.register_forward_hook(lambda m, *_: narrow(m.parameters())))
+        yield
+
+
 def install_runners(model: nn.Module, accelerator: Accelerator) -> list[LayerRunner]:
-    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
-    for layer in layers:
-        layer.forward = LayerRunner(layer, accelerator)
-    return [layer.forward for layer in layers]
+    layers = decoder_layers(model)
+    runners = [LayerRunner(layer, accelerator) for layer in layers]
+    for layer, runner in zip(layers, runners, strict=True):
+        layer.forward = runner
+    return runners
 
 
 def _forward(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -28,7 +28,7 @@ class ModelFiles:
         transformers.logging.disable_progress_bar()
         with _loading(name):
             whole = AutoConfig.from_pretrained(name, trust_remote_code=False)
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = load_tokenizer(name)
         config = whole.get_text_config()
         sources = [tokenizer, whole, config]
         with contextlib.suppress(OSError):  # the file is optional
@@ -50,14 +50,14 @@ class ModelFiles:
         head_dim = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
         return 2 * self.config.num_hidden_layers * kv_heads * head_dim * dtype.itemsize
 
-    def load_model(self, device: torch.device) -> Any:
-        """The model in float32, with dropout off."""
+    def load_model(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
+        """The model, with dropout off."""
         # SDPA has no soft cap, and transformers drops it there without a word.
         capped = getattr(self.config, "attn_logit_softcapping", None)
         with _loading(self.name):
             model, report = AutoModelForCausalLM.from_pretrained(
                 self.name,
-                dtype=torch.float32,
+                dtype=dtype,
                 attn_implementation="eager" if capped else None,
                 trust_remote_code=False,
                 output_loading_info=True,
@@ -78,6 +78,11 @@ class ModelFiles:
             model.generation_config = generation
         generation.to_json_file(folder / "generation_config.json")
         self.tokenizer.save_pretrained(folder)
+
+
+def load_tokenizer(name: str) -> Any:
+    with _loading(name):
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
 @contextlib.contextmanager

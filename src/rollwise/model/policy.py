@@ -41,8 +41,11 @@ class Policy(nn.Module):
         """Of `tokens[1:]`, at temperature 1, on the host. For short probes."""
         with torch.compiler.set_stance("force_eager"):
             features = self.features([Tree.predicting(tokens[:1], [tokens[1:]])])
-        logits = self.head.logits(features) if self.head else features
+        logits = self.logits(features)
         return logits.float().log_softmax(-1)[range(len(logits)), list(tokens[1:])].cpu()
+
+    def logits(self, features: Tensor) -> Tensor:
+        return self.head.logits(features) if self.head else features
 
     def features(self, trees: Sequence[Tree]) -> Tensor:
         """Each branch token's last hidden state, or its logits if our head does not fit."""

@@ -33,13 +33,13 @@ class Reporter:
         self._terminal.step(metrics, groups[0])
 
     def _explain(self, step: int, metrics: Metrics) -> None:
-        if metrics["truncated"] == 1:
+        if metrics["truncated"] == 1 and metrics["reward"] is not None:
             self._terminal.notice_once(
                 "truncated",
                 f"warning: every response of step {step} was cut off at rollout.max_tokens, "
                 "so the reward sees no finished answer. Raise it.",
             )
-        if metrics["zero_advantage"] == 1:
+        if metrics["zero_advantage"] == 1 and "opd_reverse_kl" not in metrics:
             self._terminal.notice_once(
                 "flat",
                 f"warning: step {step} has nothing to learn from: within each group, all rewards "

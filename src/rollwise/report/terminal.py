@@ -19,6 +19,8 @@ BARS = "▁▂▃▄▅▆▇█"
 TREND_WIDTH = 40
 SHOWN = {
     "reward": ".3f",
+    "opd_reverse_kl": ".4f",
+    "reference_kl": ".4f",
     "response_tokens": ".0f",
     "truncated": ".0%",
     "entropy": ".3f",
@@ -33,7 +35,7 @@ class Terminal:
         self._steps = steps
         self._console = console or Console(markup=False, emoji=False, highlight=False)
         self._live = Live(console=self._console, auto_refresh=False)
-        self._rewards: list[float] = []
+        self._trend: list[float] = []
         self._seconds: list[float] = []
         self._said: set[str] = set()
 
@@ -52,8 +54,9 @@ class Terminal:
             self.notice(message)
 
     def step(self, metrics: Metrics, example: Group) -> None:
-        step, reward = int(metrics["step"] or 0), metrics["reward"]
-        self._rewards += [] if reward is None else [reward]
+        followed = "opd_reverse_kl" if metrics["reward"] is None else "reward"
+        step, latest = int(metrics["step"] or 0), metrics.get(followed)
+        self._trend += [] if latest is None else [latest]
         self._seconds = [*self._seconds[-9:], metrics["step_s"] or 0.0]
         left = timedelta(seconds=round(statistics.median(self._seconds) * (self._steps - step)))
         figures = "  ".join(
@@ -68,7 +71,7 @@ class Terminal:
         bar = ProgressBar(self._steps, step, width=TREND_WIDTH)
         progress.add_row(f"step {step}/{self._steps}", bar, f"{left} left")
         progress.add_row(
-            "reward", _sparkline(self._rewards), "" if reward is None else f"{reward:.3f}"
+            followed, _sparkline(self._trend), "" if latest is None else f"{latest:.3f}"
         )
         width, sample = 2 * self._console.width - 20, example.samples[0]
         self._live.update(

@@ -14,6 +14,7 @@ from rollwise.errors import RollwiseError
 MAX_REPLY_BYTES = 2**29
 RETRY_PAUSES = (0.2, 0.5, 1.0)  # too short for a restarted server, with other weights, to answer
 POLL_SECONDS = 0.25
+KEY_VARIABLE = "VLLM_API_KEY"
 
 
 class ServerError(RollwiseError):
@@ -30,9 +31,11 @@ class Client:
         connector: aiohttp.BaseConnector,
         timeout: float,
         process: ServerProcess | None = None,
+        key_variable: str = KEY_VARIABLE,
     ) -> None:
         self.name, self.process, self._base, self._timeout = name, process, base, timeout
-        key = os.environ.get("VLLM_API_KEY")
+        self._key_variable = key_variable
+        key = self._key = os.environ.get(key_variable, "").strip()
         self._session = aiohttp.ClientSession(
             connector=connector,
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -46,11 +49,12 @@ class Client:
         return cls(name, "http://localhost", connector, timeout, process)
 
     @classmethod
-    def to_url(cls, url: str, timeout: float) -> Self:
-        base = url.rstrip("/").removesuffix("/v1")
-        return cls(
-            f"vLLM at {base}", base, aiohttp.TCPConnector(force_close=True, limit=0), timeout
+    def to_url(cls, role: str, url: str, timeout: float, key_variable: str = KEY_VARIABLE) -> Self:
+        base, connector = (
+            url.rstrip("/").removesuffix("/v1"),
+            aiohttp.TCPConnector(force_close=True, limit=0),
         )
+        return cls(f"{role} at {base}", base, connector, timeout, key_variable=key_variable)
 
     async def close(self) -> None:
         await self._session.close()
@@ -59,7 +63,7 @@ class Client:
         return await self._repeatable("GET", route, None)
 
     async def post(self, route: str, body: Any = None) -> Any:
-        """A call that changes the server, and so is made once."""
+        """A call that is made once, as one that changes the server must be."""
         return await self._call("POST", route, body, None)
 
     async def ask(self, route: str, body: Any, headers: dict[str, str] | None = None) -> Any:
@@ -117,9 +121,10 @@ class Client:
             raise self.error(f"did not answer {route} within {self._timeout:g} s") from None
         except aiohttp.ClientError as error:
             raise self.error(f"did not answer {route}: {error}") from error
-        excerpt = content[:500].decode(errors="replace")
+        excerpt = content[:2000].decode(errors="replace")
+        excerpt = (excerpt.replace(self._key, "<key>") if self._key else excerpt)[:500]
         if reply.status != 200:
-            hint = " Set VLLM_API_KEY to its key." if reply.status == 401 else ""
+            hint = f" Set {self._key_variable} to its key." if reply.status == 401 else ""
             raise self.error(f"answered {route} with {reply.status}: {excerpt}{hint}", reply.status)
         try:
             return json.loads(content) if content else None

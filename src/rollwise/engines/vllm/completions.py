@@ -1,4 +1,4 @@
-"""Bodies for `/v1/completions`, the one route that every vLLM has, and checks of its replies.
+"""Sampling through `/v1/completions`, the one route that every vLLM has.
 
 vLLM ignores a misplaced field and still answers 200, so nothing in a reply is taken on trust.
 """
@@ -69,7 +69,7 @@ class Ask:
             raise BadReplyError(f"{len(ids)} tokens with {len(logprobs)} log-probabilities")
         if not all(type(token) is int and 0 <= token < vocabulary for token in ids):
             raise BadReplyError("a token id outside the vocabulary")
-        _check_logprobs(logprobs)
+        check_logprobs(logprobs)
         if any(token in self.eos_ids for token in ids[:-1]):
             raise BadReplyError("tokens after an EOS token")
         if ids[-1] in self.eos_ids:
@@ -82,22 +82,6 @@ class Ask:
         return Completion(ids, logprobs, "length")
 
 
-def scoring_body(model: str, tokens: Sequence[int]) -> dict[str, Any]:
-    return {"model": model, "prompt": list(tokens), "max_tokens": 1, "prompt_logprobs": 0}
-
-
-def parse_scores(reply: Any, tokens: Sequence[int]) -> list[float]:
-    """The log-probability of each token but the first, which has none."""
-    try:
-        entries = reply["choices"][0]["prompt_logprobs"]
-        pairs = zip(entries[1:], tokens[1:], strict=True)
-        scores = [entry[str(token)]["logprob"] for entry, token in pairs]
-        _check_logprobs(scores)
-    except (LookupError, TypeError, ValueError) as error:
-        raise BadReplyError(f"no score for every prompt token ({error!r})") from None
-    return scores
-
-
-def _check_logprobs(values: Sequence[Any]) -> None:
+def check_logprobs(values: Sequence[Any]) -> None:
     if not all(type(value) in (int, float) and MASKED < value <= 1e-3 for value in values):
         raise BadReplyError("a log-probability that is masked, positive or not a number")

@@ -8,6 +8,7 @@ from rollwise.engines.vllm import completions
 from rollwise.engines.vllm.client import Client, ServerError
 from rollwise.engines.vllm.completions import Ask, BadReplyError, Completion
 from rollwise.engines.vllm.launch import EXTENSION
+from rollwise.engines.vllm.scoring import COMPLETIONS
 from rollwise.tasks import gather
 
 
@@ -62,11 +63,11 @@ class Replica:
 
     async def score(self, tokens: Sequence[int]) -> list[list[float]]:
         """The log-probabilities of `tokens[1:]`, from each copy of the model."""
-        body = completions.scoring_body(self.model, tokens)
+        body = COMPLETIONS.body(self.model, tokens, 0)
         pins = [{"X-data-parallel-rank": str(i)} for i in range(self.copies)]
         replies = await gather(self.client.ask(completions.ROUTE, body, pin) for pin in pins)
         try:
-            return [completions.parse_scores(reply, tokens) for reply in replies]
+            return [COMPLETIONS.parse(reply, tokens, 1, 0).logprobs.tolist() for reply in replies]
         except BadReplyError as error:
             raise self.client.error(f"answered {completions.ROUTE} with {error}") from None
 

@@ -1,0 +1,44 @@
+"""What all sections of a config share."""
+
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, PlainSerializer
+
+
+def _check_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or "@" in url or parts.query:
+        raise ValueError("must be like http://HOST:PORT; a key belongs in the environment")
+    return url
+
+
+def _name_of(reward: str | Callable[..., Any]) -> str:
+    if isinstance(reward, str):
+        return reward
+    named = reward if hasattr(reward, "__qualname__") else type(reward)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+split_words = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
+Words = Annotated[tuple[str, ...], split_words]
+Url = Annotated[str, AfterValidator(_check_url)]
+Reward = Annotated[str | Callable[..., Any], PlainSerializer(_name_of, when_used="json")]
+NameOrPath = Annotated[
+    str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)
+]
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    def changed(self) -> set[str]:
+        """The settings that are not at their defaults."""
+        fields = type(self).model_fields
+        return {name for name, field in fields.items() if getattr(self, name) != field.default}

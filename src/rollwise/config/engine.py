@@ -1,0 +1,80 @@
+"""The engine's settings, and what may be passed through to vLLM."""
+
+import itertools
+import math
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from rollwise.config.base import Section, Url, Words, split_words
+
+PARALLEL_FLAGS = ("--data-parallel-size", "-dp", "--pipeline-parallel-size", "-pp")
+RESERVED_FLAGS = {
+    **dict.fromkeys(["--tensor-parallel-size", "-tp"], "set tp"),
+    **dict.fromkeys(
+        ["--host", "--port", "--uds", "--api-key"], "the server is on a private socket"
+    ),
+    **dict.fromkeys(["--logprobs-mode", "--worker-extension-cls"], "Rollwise sets it"),
+    "--gpu-memory-utilization": "set memory",
+    "--dtype": "set trainer.dtype",
+}
+
+
+def passed_parallelism(args: tuple[str, ...]) -> int:
+    """By how much `args` multiply a server's devices."""
+    pairs = itertools.pairwise(part for word in args for part in word.split("=", 1))
+    return math.prod(int(size) for flag, size in pairs if _flag(flag) in PARALLEL_FLAGS)
+
+
+def _flag(word: str) -> str:
+    return word.split("=")[0].replace("_", "-")
+
+
+def _check_args(args: tuple[str, ...]) -> tuple[str, ...]:
+    for flag in map(_flag, args):
+        if flag in RESERVED_FLAGS:
+            raise ValueError(f"cannot hold {flag}: {RESERVED_FLAGS[flag]}")
+    passed_parallelism(args)  # raises if a size is not a number
+    return args
+
+
+VllmArgs = Annotated[Words, AfterValidator(_check_args)]
+
+
+class EngineConfig(Section):
+    kind: Literal["embedded", "vllm"] = "embedded"
+    """What generates the rollouts."""
+    memory: float | None = Field(default=None, gt=0, lt=1)
+    """Share of a device's memory for the engine. Worked out if unset."""
+    tp: int = Field(default=1, ge=1)
+    """Devices per vLLM server (tensor parallelism)."""
+    dp: int = Field(default=1, ge=1)
+    """Independent vLLM servers."""
+    command: Words = Field(default=("vllm", "serve"), min_length=1)
+    """Replaces `vllm serve`, so that vLLM can live in an environment of its own."""
+    args: VllmArgs = ()
+    """Further arguments for vLLM."""
+    url: Annotated[tuple[Url, ...], split_words] = ()
+    """Running vLLM servers to use, in place of launching any."""
+    sleep: bool | None = None
+    """Whether vLLM and the learner take turns on a shared device. If unset, only when needed."""
+    sync: Literal["auto", "broadcast", "folder"] = "auto"
+    """How weights reach vLLM. auto uses IPC on a shared device and broadcasts to the others."""
+    sync_folder: Path | None = None
+    """Where weights go when they travel as files. By default the run folder."""
+    timeout: float = Field(default=1800.0, gt=0)
+    """Seconds that vLLM has to answer a request."""
+    start_timeout: float = Field(default=1800.0, gt=0)
+    """Seconds that vLLM has to start."""
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        changed = self.changed()
+        if self.kind == "embedded" and (unused := changed - {"memory"}):
+            raise ValueError(f'{min(unused)} needs kind = "vllm"')
+        if self.url and (unused := changed & {"memory", "tp", "dp", "command", "args", "sleep"}):
+            raise ValueError(f"{min(unused)} is for launching vLLM, and url is set")
+        if len(set(self.url)) < len(self.url):
+            raise ValueError("url names a server twice")
+        return self

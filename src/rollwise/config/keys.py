@@ -1,0 +1,61 @@
+"""Settings under dotted keys, and messages about them."""
+
+import difflib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from rollwise.config.base import Section
+from rollwise.errors import RollwiseError
+
+
+def settings_of(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        kinds = () if get_origin(field.annotation) is dict else get_args(field.annotation)
+        tables = [
+            k for k in (field.annotation, *kinds) if isinstance(k, type) and issubclass(k, Section)
+        ]
+        if tables:
+            yield from settings_of(tables[0], f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def general_key(key: str) -> str:
+    """A key of one of `teachers`, as the same key of `teacher`."""
+    return re.sub(r"^teachers\.[^.]+", "teacher", key)
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables as dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
+        if isinstance(value, Mapping) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def refuse_unknown_keys(section: type[Section], given: Mapping[str, Any]) -> None:
+    known = [key for key, _ in settings_of(section)]
+    for written in flatten(given):
+        key = general_key(written)
+        if any(f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.") for name in known):
+            continue
+        misplaced = [name for name in known if name.split(".")[-1] == key.split(".")[-1].lower()]
+        nearest = difflib.get_close_matches(key.lower(), misplaced or known, n=1, cutoff=0)[0]
+        raise RollwiseError(f"unknown setting {written!r}; did you mean {nearest!r}?")
+
+
+def describe(error: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "missing":
+        return f"{'data.train' if key == 'data' else key} is required"
+    if error["type"] == "value_error":
+        return f"{key}: {error['ctx']['error']}".removeprefix(": ")
+    if key.endswith("api_key_env"):  # it may be the key itself, so it is not repeated
+        return f"{key} must be the name of an environment variable"
+    return f"{key}: {error['msg']} (got {error['input']!r})"

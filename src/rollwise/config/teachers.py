@@ -1,0 +1,86 @@
+"""The settings of teachers and of the reference model."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from rollwise.config.base import NameOrPath, Section, Url, Words
+from rollwise.config.engine import VllmArgs
+
+Mode = Literal["exact", "sampled", "topk"]
+Divergence = Literal["reverse_kl", "forward_kl", "jsd"]
+_FOR_LAUNCHING = {"tp", "memory", "command", "args"}
+_FOR_URLS = {"served_name", "tokenizer", "api_key_env"}
+
+
+class TeacherConfig(Section):
+    model: NameOrPath | None = None
+    """Hub name or folder of the model."""
+    url: Url | None = None
+    """A server that scores tokens, in place of model."""
+    kind: Literal["local", "vllm"] = "local"
+    """Load model beside the learner, or launch a vLLM for it on devices of its own."""
+    weight: float = Field(default=1.0, ge=0)
+    """Weight of the divergence in the loss; 0 turns it off."""
+    mode: Mode | None = None
+    """exact for a local model and sampled for a server, unless set."""
+    divergence: Divergence = "reverse_kl"
+    """What the exact and topk modes minimise."""
+    top_k: int = Field(default=20, ge=1)
+    """The k of the topk mode."""
+    served_name: str | None = None
+    """The model to ask the server for. By default the first that it lists."""
+    tokenizer: NameOrPath | None = None
+    """The served model's tokenizer, for a server that has no /detokenize."""
+    api_key_env: str = Field(default="ROLLWISE_TEACHER_API_KEY", pattern=r"^[A-Z_][A-Z0-9_]*$")
+    """The environment variable that holds the server's API key."""
+    concurrency: int = Field(default=64, ge=1)
+    """Requests in flight to a server."""
+    timeout: float = Field(default=600.0, gt=0)
+    """Seconds in which a request must succeed, with its retries."""
+    tp: int = Field(default=1, ge=1)
+    """Devices for the launched vLLM."""
+    memory: float = Field(default=0.8, gt=0, lt=1)
+    """Share of each device's memory for the launched vLLM."""
+    command: Words = ()
+    """Replaces `vllm serve`. By default engine.command."""
+    args: VllmArgs = ()
+    """Further arguments for the launched vLLM."""
+    matches: Words = ()
+    """Under `teachers`: the values of data.teacher_column that it takes. By default its name."""
+
+    @property
+    def is_local(self) -> bool:
+        return not self.url and self.kind == "local"
+
+    @property
+    def chosen_mode(self) -> Mode:
+        return self.mode or ("exact" if self.is_local else "sampled")
+
+    def _check_source(self) -> None:
+        if bool(self.model) == bool(self.url):
+            raise ValueError("give either model or url")
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        self._check_source()
+        if (self.url or self.is_local) and (unused := self.changed() & _FOR_LAUNCHING):
+            raise ValueError(f'{min(unused)} needs a model with kind = "vllm"')
+        if not self.url and (unused := self.changed() & _FOR_URLS):
+            raise ValueError(f"{min(unused)} needs url")
+        if self.chosen_mode == "exact" and not self.is_local:
+            raise ValueError("the exact mode needs a local model; a server can do topk or sampled")
+        if self.chosen_mode == "sampled" and self.divergence != "reverse_kl":
+            raise ValueError(f"{self.divergence} needs the exact or the topk mode")
+        return self
+
+
+class ReferenceConfig(TeacherConfig):
+    """A teacher for every prompt, which is by default the model as it was before training."""
+
+    weight: float = Field(default=0.0, ge=0)
+    """Weight of the KL penalty; at 0 no reference is loaded."""
+
+    def _check_source(self) -> None:
+        if self.model and self.url:
+            raise ValueError("give either model or url")

@@ -1,0 +1,1 @@
+"""Models that score the student's tokens, beside the learner or over HTTP."""

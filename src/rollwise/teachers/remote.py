@@ -1,0 +1,110 @@
+"""A teacher behind HTTP."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollwise.config import TeacherConfig
+from rollwise.engines.vllm.client import Client, ServerError
+from rollwise.engines.vllm.completions import BadReplyError
+from rollwise.engines.vllm.scoring import COMPLETIONS, ECHO, GENERATE, Completions
+from rollwise.records import Scores
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0
+PASSING_STATUSES = (None, 408, 429, 500, 502, 503, 504)  # None: no answer at all
+PROBE = [0, 1, 2]
+
+
+def split_url(url: str) -> tuple[str, Completions]:
+    """The server's base URL, and the way of asking that the rest of `url` names."""
+    url = url.rstrip("/")
+    way = GENERATE if url.endswith(GENERATE.route) else COMPLETIONS
+    return url.removesuffix(way.route), way
+
+
+class RemoteTeacher:
+    def __init__(
+        self,
+        client: Client,
+        way: Completions,
+        config: TeacherConfig,
+        known_ids: int,
+        notify: Callable[[str], None],
+    ) -> None:
+        self.client, self.model = client, config.served_name or ""
+        self._way, self._config, self._known_ids, self._notify = way, config, known_ids, notify
+        self._k = config.top_k if config.chosen_mode == "topk" else 0
+        self._slots = asyncio.Semaphore(config.concurrency)
+        self._in_trouble = False
+
+    async def check(self, longest: int) -> None:
+        """Find the model, and see that the server has room for `longest` tokens and scores them."""
+        try:
+            listed = {model["id"]: model for model in (await self.client.get("/v1/models"))["data"]}
+            self.model = self.model or next(iter(listed))
+        except (LookupError, TypeError, StopIteration):
+            raise self.client.error("answered /v1/models with no list of models") from None
+        # It insists on generating one token after those that it scores.
+        if (room := listed.get(self.model, {}).get("max_model_len")) and room <= longest:
+            raise self.client.error(
+                f"has room for {room} tokens, and the longest prompt and response need "
+                f"{longest + 1}; start it with --max-model-len {longest + 1}"
+            )
+        try:
+            await self._ask(PROBE, 1)
+        except ServerError as error:
+            if self._way is not COMPLETIONS or self._k or error.status not in (200, 400, 422):
+                raise
+            self._way = ECHO  # not vLLM
+            await self._ask(PROBE, 1)
+
+    async def score(self, prompt: Sequence[int], response: Sequence[int]) -> Scores:
+        """One entry per token of `response`. Those from a padding id on are never used."""
+        # An id beyond a server's vocabulary can kill it.
+        readable = np.minimum(response, self._known_ids - 1).astype(int).tolist()
+        async with self._slots:
+            return await self._persist([*prompt, *readable], len(prompt))
+
+    async def _persist(self, tokens: list[int], first: int) -> Scores:
+        """Keep trying until the deadline, which gives a server time to restart."""
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + self._config.timeout
+        pause = FIRST_PAUSE
+        while True:
+            try:
+                scores = await self._ask(tokens, first)
+                self._in_trouble = False
+                return scores
+            except ServerError as error:
+                self.client.check_alive()
+                if error.status not in PASSING_STATUSES or clock() + pause > deadline:
+                    raise
+                if not self._in_trouble:
+                    self._notify(
+                        f"warning: {error}\nRetrying for up to {self._config.timeout:g} s."
+                    )
+                self._in_trouble = True
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, LONGEST_PAUSE)
+
+    async def _ask(self, tokens: list[int], first: int) -> Scores:
+        way = self._way
+        try:
+            reply = await self.client.post(way.route, way.body(self.model, tokens, self._k))
+            return way.parse(reply, tokens, first, self._k)
+        except ServerError as error:
+            if error.status == 404:
+                raise ServerError(f"{error}\n{way.if_missing}", 404) from None
+            raise
+        except BadReplyError as error:
+            status = 503 if _was_aborted(reply) else 200  # as a server that is shutting down does
+            raise self.client.error(f"answered {way.route} with {error}", status) from None
+
+
+def _was_aborted(reply: Any) -> bool:
+    match reply:
+        case {"choices": [{"finish_reason": "abort"}]}:
+            return True
+    return False
