@@ -62,6 +62,8 @@ def test_long_prompts_are_dropped_and_counted(tmp_path):
     rows = read_rows(tiny.write_rows(tmp_path / "x", [{"prompt": "w10 " * n} for n in (2, 9, 3)]))
     prompts = PromptSet(rows, tiny.tokenizer(), DataConfig(train="x", max_prompt_tokens=6))
     assert (len(prompts), prompts.dropped, prompts.longest) == (2, 1, 6)
+    with pytest.raises(RollwiseError, match="line 1: the prompt has the token id 10"):
+        prompts.check_ids(vocabulary=10)
     with pytest.raises(RollwiseError, match="max_prompt_tokens"):
         PromptSet(rows, tiny.tokenizer(), DataConfig(train="x", max_prompt_tokens=2))
 

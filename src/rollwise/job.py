@@ -99,6 +99,7 @@ def _prompts(
     notify: Callable[[str], None],
 ) -> PromptSet:
     prompts = PromptSet(rows, model_files.tokenizer, config.data)
+    prompts.check_ids(model_files.config.vocab_size)
     if prompts.dropped:
         notify(
             f"Dropped {prompts.dropped:,} of the {len(rows):,} prompts in {path}: they are longer "

@@ -29,6 +29,15 @@ class PromptSet(Sequence[Prompt]):
         self.dropped = len(rows) - len(self._kept)
         self.longest = max(len(ids) for _, ids in self._kept)
 
+    def check_ids(self, vocabulary: int) -> None:
+        """A tokenizer can have more ids than its model, and one of those would kill an engine."""
+        for row, ids in self._kept:
+            if ids.max() >= vocabulary:
+                raise RollwiseError(
+                    f"{row.where}: the prompt has the token id {ids.max()}, and the model has "
+                    f"only {vocabulary} ids"
+                )
+
     def __len__(self) -> int:
         return len(self._kept)
 
