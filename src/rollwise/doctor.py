@@ -15,7 +15,9 @@ from rollwise.report.text import printable
 
 def run(settings: dict[str, Any]) -> None:
     """Uses the settings of a run, but neither its data nor its folder."""
-    defaults = {"model": demo.SETTINGS["model"], "reward": "math", "data.train": "unused"}
+    defaults = {"model": demo.SETTINGS["model"], "data.train": "unused"}
+    if not any(key.startswith("teacher") for key in settings):
+        defaults["reward"] = "math"
     if not api.complete(_examine(config.from_dotted(defaults | settings))):
         raise RollwiseError("a check failed")
 

@@ -41,10 +41,13 @@ def find_start(
                 "choose another output, or delete the folder to start over"
             )
         return None
+    # A setting that is newer than the checkpoint was, in effect, at its default.
+    bare = Config(model=config.model, reward="math", data={"train": config.data.train})
+    was = {k: v for k, v in identity(bare, "").items() if k != "reward"} | checkpoint.run
     changes = [
-        f"  {key}: was {checkpoint.run.get(key)!r}, now {run.get(key)!r}"
-        for key in sorted(checkpoint.run.keys() | run.keys())
-        if checkpoint.run.get(key) != run.get(key)
+        f"  {key}: was {was.get(key)!r}, now {run.get(key)!r}"
+        for key in sorted(was.keys() | run.keys())
+        if was.get(key) != run.get(key)
     ]
     if changes:
         advice = "Restore them to resume, or choose another output."

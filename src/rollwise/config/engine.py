@@ -17,6 +17,7 @@ RESERVED_FLAGS = {
     ),
     **dict.fromkeys(["--logprobs-mode", "--worker-extension-cls"], "Rollwise sets it"),
     "--gpu-memory-utilization": "set memory",
+    "--hf-token": "it would be written to config.toml; set HF_TOKEN",
     "--dtype": "set trainer.dtype",
 }
 
