@@ -17,6 +17,7 @@ import datasets
 import torch
 import transformers
 import trl
+
 from workloads import WORKLOADS
 
 WARM_UP = 1

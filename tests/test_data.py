@@ -1,10 +1,10 @@
 import json
 
 import pytest
-import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
+import tiny
 from rollwise import RollwiseError
 from rollwise.config import DataConfig
 from rollwise.data import rows as rows_module

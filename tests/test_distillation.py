@@ -1,14 +1,14 @@
 """Local teachers and the reference model."""
 
-import naive
 import pytest
-import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.profiler import profile
 
+import naive
 import rollwise
+import tiny
 from rollwise import RollwiseError, cli
 from rollwise.algorithms import divergences
 from rollwise.config import from_dotted

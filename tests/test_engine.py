@@ -1,13 +1,13 @@
 import asyncio
 from types import SimpleNamespace
 
-import naive
 import pytest
-import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import naive
+import tiny
 from rollwise import RollwiseError
 from rollwise.algorithms.distribution import Cut
 from rollwise.engines.embedded.requests import Request, Row

@@ -3,12 +3,12 @@
 import copy
 import statistics
 
-import naive
 import pytest
-import tiny
 import torch
 
+import naive
 import rollwise
+import tiny
 from rollwise.config import from_dotted
 from rollwise.learner.batches import MicroBatch
 from rollwise.learner.objective import Objective

@@ -2,10 +2,10 @@
 
 from types import SimpleNamespace
 
-import naive
 import pytest
 import torch
 
+import naive
 from rollwise.accelerator import Accelerator
 from rollwise.engines.embedded.batch import Batch, describe
 from rollwise.engines.embedded.cache import GatherLayout, slots_of

@@ -1,13 +1,13 @@
 import math
 
-import naive
 import pytest
-import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import naive
+import tiny
 from rollwise import RollwiseError
 from rollwise.accelerator import Accelerator
 from rollwise.config import OptimConfig

@@ -2,11 +2,11 @@
 
 import copy
 
-import naive
 import pytest
-import tiny
 import torch
 
+import naive
+import tiny
 from rollwise.learner.batches import MicroBatch
 from rollwise.learner.memory import MemoryPlan
 from rollwise.learner.objective import Objective

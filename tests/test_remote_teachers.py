@@ -8,16 +8,16 @@ import time
 import urllib.error
 import urllib.request
 
-import naive
 import pytest
+
+import naive
+import rollwise
 import servers
 import tiny
-from vllm_cpu import NEWEST, OLDEST, serve_command
-
-import rollwise
 from rollwise import RollwiseError
 from rollwise.config import from_dotted
 from rollwise.learner.learner import Learner
+from vllm_cpu import NEWEST, OLDEST, serve_command
 
 COMPLETIONS, GENERATE = "/v1/completions", "/inference/v1/generate"
 versions = pytest.mark.parametrize(

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import psutil
 import pytest
-import servers
-import tiny
 import torch
 import transformers
 from safetensors.torch import load_file
 
 import rollwise
+import servers
+import tiny
 from rollwise import RollwiseError, config
 from rollwise.learner import checkpoints
 from rollwise.learner.learner import Learner

@@ -3,13 +3,13 @@
 import asyncio
 import urllib.request
 
-import naive
 import pytest
-import servers
-import tiny
 import torch
 
+import naive
 import rollwise
+import servers
+import tiny
 from rollwise import RollwiseError, cli, proof
 from rollwise.config import from_dotted
 from rollwise.engines.vllm import buckets, transports

@@ -10,12 +10,12 @@ import time
 
 import psutil
 import pytest
-import servers
 import torch
 from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
+import servers
 from rollwise import RollwiseError
 from rollwise.engines.vllm import buckets
 from rollwise.engines.vllm import client as client_module

@@ -9,12 +9,12 @@ import sys
 import types
 
 import pytest
-import tiny
 import torch
 import transformers
 from safetensors.torch import load_file
 
 import rollwise
+import tiny
 from rollwise import RollwiseError, accelerator
 from rollwise.accelerator import GIB, Accelerator
 from rollwise.engines.vllm.launch import engine_launch
