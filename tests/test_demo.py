@@ -38,8 +38,10 @@ def test_the_benchmark_runs(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_demo_learns(tmp_path):
-    assert cli.main(["demo", "--output", str(tmp_path)]) == 0
+@pytest.mark.parametrize("max_lag", [0, 2])
+def test_the_demo_learns(tmp_path, max_lag):
+    assert cli.main(["demo", "--output", str(tmp_path), f"--rollout.max_lag={max_lag}"]) == 0
     lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert lines[0]["eval/reward"] < 0.45
     assert lines[-1]["eval/reward"] >= 0.85
+    assert max(line["lag"] for line in lines[1:]) == max_lag

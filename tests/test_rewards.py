@@ -22,8 +22,7 @@ def grade(reward, responses, content="q", columns=None, **settings):
 
     async def run():
         async with Grader(reward, GradingConfig(**{"workers": 0} | settings), rows) as grader:
-            await grader.score(group)
-            return grader.take_errors()
+            return await grader.score(group)
 
     errors = asyncio.run(run())
     return [sample.reward for sample in group.samples], errors

@@ -18,7 +18,8 @@ SAMPLES, TOKENS, SLEEP_CYCLES = 4, 16, 3
 
 class Checks:
     def __init__(self, config: Config, logs: Path, stack: contextlib.AsyncExitStack) -> None:
-        if config.engine.kind == "vllm" and not config.engine.url and config.engine.sleep is None:
+        launches = config.engine.kind == "vllm" and not config.engine.url
+        if launches and config.engine.sleep is None and not config.rollout.max_lag:
             engine = config.engine.model_copy(update={"sleep": True})
             config = config.model_copy(update={"engine": engine})
         self._config, self._logs, self._stack = config, logs, stack

@@ -87,6 +87,7 @@ async def build(
         *graders,
         notify,
     )
+    stack.push_async_callback(rollouts.close)
     reporter = Reporter(folder, terminal)
     return Job(done + 1, rollouts, pair, reporter, folder, checkpoints, model_files, identity)
 

@@ -25,8 +25,7 @@ async def run(config: Config) -> Result:
                     groups = await rollouts.for_step(step)
                 with _timed(metrics, "train_s"):
                     _assign_advantages(groups)
-                    async with pair.learners_turn():
-                        metrics |= pair.learner.train(groups, step)
+                    metrics |= await pair.train(groups, step)
                 with _timed(metrics, "sync_s"):
                     await pair.sync(version=step)
 

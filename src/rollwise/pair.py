@@ -1,5 +1,6 @@
 """A learner with its engine and teachers: starting them, syncing weights, sharing a device."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
@@ -12,11 +13,13 @@ from rollwise.engines.embedded.engine import EmbeddedEngine
 from rollwise.engines.vllm.engine import VllmEngine
 from rollwise.engines.vllm.launcher import Launcher
 from rollwise.engines.vllm.servers import Servers
+from rollwise.errors import RollwiseError
 from rollwise.learner.checkpoints import Checkpoint
 from rollwise.learner.learner import Learner
 from rollwise.model.fit import check_fit
 from rollwise.model.loading import ModelFiles
 from rollwise.placement import Placement, check_launchable, place, share_memory
+from rollwise.records import Group, Metrics
 from rollwise.tasks import gather
 from rollwise.teachers.panel import Panel
 
@@ -77,13 +80,26 @@ class Pair:
         if self._watch:
             await self._watch.check()
 
+    async def train(self, groups: list[Group], step: int) -> Metrics:
+        async with self.learners_turn():
+            if not self._config.rollout.max_lag:
+                return self.learner.train(groups, step)
+            # Later steps' requests, rewards and deadlines need the event loop meanwhile.
+            work = asyncio.ensure_future(asyncio.to_thread(self.learner.train, groups, step))
+            try:
+                return await asyncio.shield(work)
+            finally:
+                await asyncio.wait([work])  # a thread cannot be cancelled
+
     @contextlib.asynccontextmanager
     async def learners_turn(self) -> AsyncIterator[None]:
         """Each side leaves the device before the other returns; `sync` is what wakes vLLM."""
         if self._sleeper:
             await self._sleeper.sleep()
             self.learner.optimizer.restore()
-        yield
+        embedded = isinstance(self.engine, EmbeddedEngine) and self.engine.device_turn
+        async with embedded or contextlib.nullcontext():
+            yield
         if self._sleeper:
             self.learner.optimizer.offload()
 
@@ -113,7 +129,8 @@ class Pair:
     async def _launch(self, servers: Servers, placement: Placement) -> bool:
         """Returns whether vLLM sleeps while the learner works."""
         rollout, optimizer = self._config.rollout, self.learner.optimizer
-        tokens = rollout.prompts * (self._longest_prompt + rollout.samples * rollout.max_tokens)
+        per_group = self._longest_prompt + rollout.samples * rollout.max_tokens
+        tokens = rollout.prompts_in_flight * per_group
         memory = share_memory(
             self._config.engine,
             placement,
@@ -122,6 +139,11 @@ class Pair:
             cache_bytes=tokens * self._files.cache_bytes_per_token(self._accelerator.dtype),
             movable_bytes=optimizer.offloadable_bytes(),
         )
+        if memory.sleeps and rollout.max_lag:
+            raise RollwiseError(
+                "rollout.max_lag needs vLLM to stay awake, and it does not fit beside the learner; "
+                "give it a device of its own, or set engine.sleep = false to try anyway"
+            )
         if memory.sleeps:
             self._notify("vLLM and the learner will take turns on the device that they share.")
             optimizer.offload()

@@ -1,7 +1,8 @@
 """Prompts to scored groups. Each group is scored as it finishes, while the rest generate."""
 
+import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rollwise.config import Config
@@ -25,8 +26,25 @@ class Rollouts:
     grader: Grader | None
     eval_grader: Grader | None
     notify: Callable[[str], None]
+    _started: dict[int, asyncio.Task[list[Group]]] = field(default_factory=dict)
 
     async def for_step(self, step: int) -> list[Group]:
+        """Call it once the engine has the weights of the step before.
+
+        That is also when the batch `max_lag` steps ahead begins, which is what bounds the lag.
+        A batch's prompts follow from its step alone, so a resumed run skips and repeats none.
+        """
+        last = min(step + self.config.rollout.max_lag, self.config.steps)
+        for ahead in range(step + len(self._started), last + 1):
+            self._started[ahead] = asyncio.create_task(self._roll_out(ahead))
+        return await self._started.pop(step)
+
+    async def close(self) -> None:
+        for task in self._started.values():
+            task.cancel()
+        await asyncio.gather(*self._started.values(), return_exceptions=True)
+
+    async def _roll_out(self, step: int) -> list[Group]:
         rollout, seed = self.config.rollout, self.config.seed
         groups = [
             Group(
@@ -47,8 +65,8 @@ class Rollouts:
     async def _complete(
         self, groups: list[Group], temperature: float, grader: Grader | None
     ) -> list[Group]:
-        await gather(self._complete_one(group, temperature, grader) for group in groups)
-        if grader and (errors := grader.take_errors()):
+        failures = await gather(self._complete_one(group, temperature, grader) for group in groups)
+        if errors := [error for of_group in failures for error in of_group]:
             samples = sum(len(group.samples) for group in groups)
             message = f"the reward failed on {len(errors)} of {samples} samples. The first time:"
             if len(errors) > samples / 2:
@@ -56,7 +74,10 @@ class Rollouts:
             self.notify(f"warning: {message}\n{errors[0]}")
         return groups
 
-    async def _complete_one(self, group: Group, temperature: float, grader: Grader | None) -> None:
+    async def _complete_one(
+        self, group: Group, temperature: float, grader: Grader | None
+    ) -> list[str]:
+        """Returns the errors of the reward."""
         max_tokens = self.config.rollout.max_tokens
         await self.engine.generate(group.prompt.token_ids, group.samples, max_tokens, temperature)
         for sample in group.samples:
@@ -65,4 +86,6 @@ class Rollouts:
             sample.text = self.tokenizer.decode(
                 ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
             )
-        await gather(scorer.score(group) for scorer in (grader, self.teachers) if scorer)
+        scorers = [scorer for scorer in (grader, self.teachers) if scorer]
+        outcomes = await gather(scorer.score(group) for scorer in scorers)
+        return [error for errors in outcomes for error in errors or ()]

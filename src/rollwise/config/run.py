@@ -45,8 +45,12 @@ class RolloutConfig(Section):
     """Sample among the k likeliest tokens; 0 means all."""
     top_p: float = Field(default=1.0, gt=0, le=1)
     """Sample among the likeliest tokens that hold this much probability."""
-    max_lag: int = Field(default=0, ge=0, le=0)
-    """Steps that sampling may run ahead of training. Only 0 is supported."""
+    max_lag: int = Field(default=0, ge=0)
+    """Steps that sampling may run ahead of training; 0 is strictly on-policy."""
+
+    @property
+    def prompts_in_flight(self) -> int:
+        return self.prompts * (1 + self.max_lag)
 
 
 class OptimConfig(Section):
@@ -150,6 +154,8 @@ class Config(Section):
             raise ValueError(f"eval.{min(self.eval.changed())} needs data.eval")
         if self.data.eval and self.reward is None and self.eval.reward is None:
             raise ValueError("data.eval needs eval.reward, since there is no reward")
+        if self.rollout.max_lag and self.engine.sleep:
+            raise ValueError("rollout.max_lag needs vLLM to stay awake, and engine.sleep is on")
         if bool(self.teachers) != bool(self.data.teacher_column):
             raise ValueError("teachers and data.teacher_column go together")
         values = [value for name, t in self.teachers.items() for value in t.matches or [name]]

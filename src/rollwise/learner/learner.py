@@ -44,9 +44,10 @@ class Learner:
         return {name: p.detach() for name, p in self.policy.model.named_parameters()}
 
     def train(self, groups: Sequence[Group], step: int) -> Metrics:
-        """Take step number `step`, whose samples should come from the weights of the one before."""
+        """Take step number `step`, whose samples are of the weights of step - 1, less the lag."""
         oldest = min((v for g in groups for s in g.samples for v in s.versions[:1]), default=step)
-        if oldest < step - 1 - self._config.rollout.max_lag:
+        lag = max(0, step - 1 - oldest)
+        if lag > self._config.rollout.max_lag:
             raise RollwiseError(
                 f"step {step} got samples from the weights of step {oldest}: a sync was skipped"
             )
@@ -60,7 +61,7 @@ class Learner:
                 f"the gradient was not finite for {MAX_BAD_STEPS} steps in a row, up to step "
                 f"{step}; none was applied. Try a lower optim.lr, or trainer.dtype = float32"
             )
-        return metrics | {"grad_norm": norm, "lr": lr}
+        return metrics | {"grad_norm": norm, "lr": lr, "lag": lag}
 
     def backward(self, groups: Sequence[Group], version: int) -> Metrics:
         """Sum the whole batch's gradient into the optimizer."""

@@ -25,7 +25,6 @@ class Grader:
         self._workers: set[Worker] = set()
         # None is a free place whose worker has yet to be started.
         self._idle: asyncio.Queue[Worker | None] = asyncio.Queue()
-        self._errors: list[str] = []
 
     async def __aenter__(self) -> Self:
         try:
@@ -42,18 +41,15 @@ class Grader:
     async def __aexit__(self, *_: object) -> None:
         await gather(worker.kill() for worker in self._workers)
 
-    async def score(self, group: Group) -> None:
-        """Set each sample's reward. It stays None where the reward failed or gave no score."""
+    async def score(self, group: Group) -> list[str]:
+        """Set each sample's reward, or leave it None. Returns an error for each that failed."""
         calls = [group.samples] if self._signature.batched else [[s] for s in group.samples]
         verdicts = await gather(self._call(group.prompt, samples) for samples in calls)
+        errors = []
         for samples, verdict in zip(calls, verdicts, strict=True):
-            self._errors += [verdict.error] * len(samples) if verdict.error else []
+            errors += [verdict.error] * len(samples) if verdict.error else []
             for sample, score in zip(samples, verdict.scores, strict=True):
                 sample.reward = score
-
-    def take_errors(self) -> list[str]:
-        """One entry for each sample on which the reward failed, since the last call."""
-        errors, self._errors = self._errors, []
         return errors
 
     async def _call(self, prompt: Prompt, samples: list[Sample]) -> Verdict:

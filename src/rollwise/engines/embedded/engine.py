@@ -23,7 +23,7 @@ from rollwise.tasks import gather
 
 
 class EmbeddedEngine:
-    """Runs on the caller's event loop, so weights change only between steps, with no locks."""
+    """Runs on the caller's event loop, so weights change only between steps."""
 
     def __init__(
         self,
@@ -46,6 +46,7 @@ class EmbeddedEngine:
         )
         self._parameters: dict[str, Tensor] = dict(model.named_parameters())
         self._version = 0
+        self.device_turn = asyncio.Lock()  # whoever holds it keeps the engine waiting
         self._open: set[Request] = set()
         self._server: asyncio.Task[None] | None = None
 
@@ -85,7 +86,9 @@ class EmbeddedEngine:
     async def _serve(self) -> None:
         try:
             while self._open:
-                for request in await self.generator.advance(self._version):
+                async with self.device_turn:
+                    over = await self.generator.advance(self._version)
+                for request in over:
                     self._open.remove(request)
                     if not request.done.done():
                         request.done.set_result(None)

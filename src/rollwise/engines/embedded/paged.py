@@ -34,11 +34,13 @@ class PagedGenerator:
         accelerator: Accelerator,
         longest_prompt: int,
     ) -> None:
-        self._eos_ids = eos_ids
+        self._eos_ids, self._cached_version = eos_ids, 0
         use_our_attention(model)
         fuse_projections(model)
         install_runners(model, accelerator)
-        rows = min(max(config.rollout.prompts * config.rollout.samples, MIN_ROWS), MAX_ROWS)
+        rows = min(
+            max(config.rollout.prompts_in_flight * config.rollout.samples, MIN_ROWS), MAX_ROWS
+        )
         pages = _cache_pages(model, shape, config, accelerator, longest_prompt, rows)
         attach_cache(model, shape, pages, accelerator)
         self.scheduler = Scheduler(pages, rows)
@@ -60,6 +62,10 @@ class PagedGenerator:
         scheduler, decoder = self.scheduler, self._decoder
         if cancelled := scheduler.retire():
             return cancelled
+        if version != self._cached_version:  # or new weights would read the old ones' keys
+            self._cached_version = version
+            while scheduler.running:
+                scheduler.preempt()
         decoder.prefill(scheduler.schedule(decoder.burst))
         rows = [(request, row) for request in scheduler.running for row in request.rows]
         most = max(request.max_tokens - len(row.sample.token_ids) for request, row in rows)
@@ -82,7 +88,7 @@ def _cache_pages(
 ) -> int:
     """As many pages as a full batch can use, if the engine's share of memory holds them."""
     trunk, branch = pages_for(longest_prompt - 1), pages_for(config.rollout.max_tokens)
-    useful = rows * (branch + 1) + max(config.rollout.prompts, MIN_ROWS) * trunk
+    useful = rows * (branch + 1) + max(config.rollout.prompts_in_flight, MIN_ROWS) * trunk
     free = accelerator.free_memory()
     room = free * DEFAULT_SHARE
     if config.engine.memory:

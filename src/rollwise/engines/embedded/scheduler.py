@@ -30,10 +30,7 @@ class Scheduler:
     def schedule(self, steps: int) -> list[Request]:
         """Give the running requests room for `steps` more tokens; return those that just began."""
         while sum(self._missing(request, steps) for request in self.running) > len(self.free):
-            youngest = self.running.pop()
-            self._release(youngest)
-            self.waiting.appendleft(youngest)
-            self.preemptions += 1
+            self.preempt()
         for request in self.running:
             self._grow(request, steps)
 
@@ -49,6 +46,13 @@ class Scheduler:
             admitted.append(request)
             rows += len(request.rows)
         return admitted
+
+    def preempt(self) -> None:
+        """Send the youngest running request back to wait, with its tokens but not its pages."""
+        youngest = self.running.pop()
+        self._release(youngest)
+        self.waiting.appendleft(youngest)
+        self.preemptions += 1
 
     def retire(self) -> list[Request]:
         """Free finished rows. Drop, and return, the requests that are complete or cancelled."""

@@ -38,7 +38,7 @@ class VllmEngine:
             GROUPS_PER_COPY * sum(r.copies for r in replicas)
         )
         self._version: int | None = None  # None while not every worker is known to hold it
-        self._asleep = False
+        self._asleep, self._syncing = False, asyncio.Lock()
 
     async def generate(
         self, prompt: Sequence[int], samples: Sequence[Sample], max_tokens: int, temperature: float
@@ -65,18 +65,9 @@ class VllmEngine:
     async def load_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
         # A worker notices a missing parameter, but not a missing part of a fused one.
         require_names(weights, self._names)
-        self._version = None
         try:
-            # The KV cache wakes last, so that the update has its memory to work in.
-            if self._asleep:
-                await gather(replica.wake("weights") for replica in self.replicas)
-            await gather(replica.pause() for replica in self.replicas)
-            await self.transport.send(self._rename(weights), version)
-            await gather(replica.clear_cache() for replica in self.replicas)
-            if self._asleep:
-                await gather(replica.wake("kv_cache") for replica in self.replicas)
-            self._asleep, self._version = False, version
-            await gather(replica.resume() for replica in self.replicas)
+            async with self._syncing:
+                await self._update(weights, version)
         except RollwiseError:
             if any(replica.client.process for replica in self.replicas):
                 await asyncio.sleep(LAST_WORDS_SECONDS)  # a server's death explains more
@@ -87,6 +78,19 @@ class VllmEngine:
         for replica in self.replicas:
             replica.client.check_alive()
 
+    async def _update(self, weights: Mapping[str, Tensor], version: int) -> None:
+        self._version = None
+        # The KV cache wakes last, so that the update has its memory to work in.
+        if self._asleep:
+            await gather(replica.wake("weights") for replica in self.replicas)
+        await gather(replica.pause() for replica in self.replicas)
+        await self.transport.send(self._rename(weights), version)
+        await gather(replica.clear_cache() for replica in self.replicas)
+        if self._asleep:
+            await gather(replica.wake("kv_cache") for replica in self.replicas)
+        self._asleep, self._version = False, version
+        await gather(replica.resume() for replica in self.replicas)
+
     async def _extend(
         self,
         replica: Replica,
@@ -95,7 +99,10 @@ class VllmEngine:
         max_tokens: int,
         temperature: float,
     ) -> None:
-        version, made = self._version, samples[0].token_ids
+        # A request that outlives a sync goes on under the new weights. Not every vLLM says from
+        # which token on, so all of its tokens count as being of the version that it began with.
+        async with self._syncing:
+            version, made = self._version, samples[0].token_ids
         if version is None:
             raise RollwiseError("vLLM was asked to generate without a completed weight sync")
         # Its random stream starts over with each request, so a continuation needs another seed.

@@ -31,7 +31,7 @@ def engine_launch(
     context: int,
 ) -> Launch:
     engine, rollout = config.engine, config.rollout
-    rows = -(-rollout.prompts // engine.dp) * rollout.samples
+    rows = -(-rollout.prompts_in_flight // engine.dp) * rollout.samples
     flags = {
         "--tensor-parallel-size": engine.tp,
         "--max-model-len": context,
