@@ -53,7 +53,7 @@ def test_exactly_one_bos(render, template):
 
 
 def test_a_reference_turn_becomes_the_answer_and_stays_out_of_the_prompt(tmp_path, render):
-    row = {"messages": [USER, {"role": "assistant", "content": "w50"}]}
+    row = {"messages": [USER, {"Role": " Assistant", "content": "w50"}]}
     assert "w50" not in render(row)
     assert read_rows(tiny.write_rows(tmp_path / "y", [row]))[0].columns["answer"] == "w50"
 
@@ -87,7 +87,9 @@ def test_files_as_people_save_them(tmp_path, newline, encoding):
         (b'{"text": "a"}', "line 2: no prompt.* the row has text"),
         (b'{"prompt": " "}', "line 2: the prompt is empty"),
         (b'{"prompt": 7}', "line 2: a prompt is text"),
-        (b'{"prompt": [{"role": "user"}]}', "line 2: a prompt is text"),
+        (b'{"prompt": [{"role": "user"}]}', "line 2: each message needs"),
+        (b'{"prompt": [{"role": "gpt", "content": "a"}]}', "line 2: the role 'gpt' is none of"),
+        (b'{"prompt": [{"role": "user", "content": ""}]}', "line 2: the prompt is empty"),
         (b'{"prompt": "\xe9"}', "not UTF-8"),
         (b"x" * 200_001, "line 2: over 200,000 characters"),
     ],

@@ -67,6 +67,11 @@ def test_a_reference_that_math_cannot_read_is_an_error_not_a_zero():
     assert "no mathematical answer" in errors[0]
 
 
+def test_a_null_answer_is_refused_at_the_start():
+    with pytest.raises(RollwiseError, match="line 3: the reward needs a value"):
+        grade("math", [], columns={"answer": None})
+
+
 def test_a_plain_function_gets_the_columns_it_names():
     def reward(response, level, prompt, bonus=0.5):
         return len(response) * level + len(prompt) + bonus
@@ -142,7 +147,7 @@ def test_endless_and_crashing_calls_end_and_the_next_one_scores():
         ("no_such_module:f", 0, "cannot import no_such_module"),
         ("json:nothing", 0, "no function named 'nothing'"),
         (lambda text: 1, 0, "parameter named `response`"),
-        (lambda response, label: 1, 0, "line 3: the reward needs the column 'label'"),
+        (lambda response, label: 1, 0, "line 3: the reward needs a value in the column 'label'"),
     ],
 )
 def test_a_bad_reward_is_refused_at_the_start(reward, workers, message):

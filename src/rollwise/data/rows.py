@@ -12,6 +12,7 @@ from rollwise.records import Messages
 MAX_ROW_CHARACTERS = 2**24
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem")
 ANSWER_COLUMNS = ("answer", "label", "solution", "ground_truth")
+ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,16 +64,15 @@ def _to_row(where: str, record: Any) -> Row:
             f"the row has {', '.join(record) or 'none'}"
         )
     if not isinstance(content, str):
-        if not (isinstance(content, list) and all(map(_is_message, content))):
-            raise RollwiseError(
-                f"{where}: a prompt is text, or a list of messages with a role and text content"
-            )
+        if not isinstance(content, list):
+            raise RollwiseError(f"{where}: a prompt is text, or a list of messages")
+        content = [_message(where, item) for item in content]
         # Closing assistant turns are the reference answer, which the model must not see.
-        content = list(content)
         while content and content[-1]["role"] == "assistant":
             reference = content.pop()["content"]
             answer = reference if answer is None else answer
-    if not (content.strip() if isinstance(content, str) else content):
+    texts = [content] if isinstance(content, str) else [message["content"] for message in content]
+    if not any(text.strip() for text in texts):
         raise RollwiseError(f"{where}: the prompt is empty")
     return Row(where, content, record if answer is None else record | {"answer": answer})
 
@@ -83,9 +83,11 @@ def _find(record: dict[str, Any], names: tuple[str, ...]) -> Any:
     return next((folded[name] for name in names if folded.get(name) is not None), None)
 
 
-def _is_message(value: Any) -> bool:
-    return (
-        isinstance(value, dict)
-        and isinstance(value.get("role"), str)
-        and isinstance(value.get("content"), str)
-    )
+def _message(where: str, item: Any) -> dict[str, Any]:
+    """A chat template would drop or misplace a role that is spelled another way."""
+    fields = {key.strip().lower(): v for key, v in item.items()} if isinstance(item, dict) else {}
+    if not all(isinstance(fields.get(key), str) for key in ("role", "content")):
+        raise RollwiseError(f"{where}: each message needs a role and text content")
+    if (role := fields["role"].strip().lower()) not in ROLES:
+        raise RollwiseError(f"{where}: the role {fields['role']!r} is none of {', '.join(ROLES)}")
+    return fields | {"role": role}

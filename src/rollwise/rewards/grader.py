@@ -82,10 +82,15 @@ class Grader:
 
 def _check_columns(signature: Signature, rows: Sequence[Row]) -> None:
     for name in sorted(signature.columns):
-        lacking = [row for row in rows if name not in row.columns]
+        lacking = [row for row in rows if not _has(row, name)]
         # TRL gives None for a column that only some rows have.
         if len(lacking) == len(rows) or (lacking and not signature.batched):
             raise RollwiseError(
-                f"{lacking[0].where}: the reward needs the column {name!r}; "
+                f"{lacking[0].where}: the reward needs a value in the column {name!r}; "
                 f"the row has {', '.join(lacking[0].columns)}"
             )
+
+
+def _has(row: Row, column: str) -> bool:
+    """Other columns may hold a null on purpose, but nothing can be graded against one."""
+    return row.columns.get(column) is not None if column == "answer" else column in row.columns
