@@ -38,9 +38,9 @@ def test_the_benchmark_runs(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("max_lag", [0, 2])
-def test_the_demo_learns(tmp_path, max_lag):
-    assert cli.main(["demo", "--output", str(tmp_path), f"--rollout.max_lag={max_lag}"]) == 0
+@pytest.mark.parametrize(("max_lag", "more"), [(0, []), (2, ["--steps=30", "--optim.lr=2e-5"])])
+def test_the_demo_learns(tmp_path, max_lag, more):
+    assert cli.main(["demo", f"--output={tmp_path}", f"--rollout.max_lag={max_lag}", *more]) == 0
     lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert lines[0]["eval/reward"] < 0.45
     assert lines[-1]["eval/reward"] >= 0.85
