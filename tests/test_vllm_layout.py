@@ -38,7 +38,9 @@ def machine(monkeypatch):
         module = types.SimpleNamespace(
             device_count=lambda: count,
             mem_get_info=lambda: (free_gib * GIB, 80 * GIB),
-            **dict.fromkeys(["synchronize", "empty_cache", "memory_reserved"], lambda: 0),
+            **dict.fromkeys(
+                ["synchronize", "empty_cache", "set_per_process_memory_fraction"], lambda *_: 0
+            ),
         )
         monkeypatch.setattr(Accelerator, "_module", module)
         return Accelerator(types.SimpleNamespace(type=kind, index=0), torch.bfloat16)
@@ -110,6 +112,13 @@ def test_both_stay_resident_when_they_fit(machine, free, engine, gib, sleeps):
     sizes = {"weight_bytes": 2 * GIB, "cache_bytes": 20 * GIB, "movable_bytes": 40 * GIB}
     share = share_memory(config.engine, place(config, device), device, **sizes)
     assert (share.fraction * 80, share.sleeps) == (pytest.approx(gib), sleeps)
+
+
+def test_a_memory_cap_counts_what_vllm_takes(machine):
+    device = machine("cuda", 1, free_gib=70).capped(24 * GIB)
+    assert device.free_memory() == 24 * GIB
+    machine("cuda", 1, free_gib=60)  # another process has taken 10
+    assert device.free_memory() == 14 * GIB
 
 
 def test_launched_teachers_get_devices_of_their_own(machine):

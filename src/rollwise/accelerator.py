@@ -1,6 +1,7 @@
 """The only module that tells CUDA, NPU and CPU apart."""
 
 import ctypes
+import dataclasses
 import functools
 import importlib
 import importlib.util
@@ -8,7 +9,7 @@ import os
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import psutil
 import torch
@@ -28,7 +29,7 @@ class Accelerator:
     device: torch.device
     dtype: torch.dtype  # of computation; master weights are float32 regardless
     compiles: bool = False
-    memory_cap: int | None = None
+    off_limits: int = 0  # bytes of free memory that a cap keeps from the run
 
     @property
     def is_cpu(self) -> bool:
@@ -84,13 +85,16 @@ class Accelerator:
             self._module.empty_cache()
 
     def free_memory(self) -> int:
-        """Bytes that this process can still allocate."""
-        if self.is_cpu:
-            free, used = psutil.virtual_memory().available, psutil.Process().memory_info().rss
-        else:
-            self.release_cache()
-            free, used = self._module.mem_get_info()[0], self._module.memory_reserved()
-        return min(free, self.memory_cap - used) if self.memory_cap else free
+        """Bytes that the run can still allocate."""
+        self.release_cache()
+        free = psutil.virtual_memory().available if self.is_cpu else self._module.mem_get_info()[0]
+        return free - self.off_limits
+
+    def capped(self, cap: int) -> Self:
+        """Counts from what is free now, so that a vLLM that shares the device is under it too."""
+        if not self.is_cpu:
+            self._module.set_per_process_memory_fraction(min(1.0, cap / self.device_memory()))
+        return dataclasses.replace(self, off_limits=max(0, self.free_memory() - cap))
 
     def compile(self, function: Function) -> Function:
         """`function`, compiled where that pays. Mark the sizes that vary with `varying`."""
@@ -115,7 +119,7 @@ class Accelerator:
 
 
 def for_run(config: Config) -> Accelerator:
-    kind, dtype, memory_gib = config.trainer.device, config.trainer.dtype, config.max_memory_gib
+    kind, dtype = config.trainer.device, config.trainer.dtype
     present = ["cuda"] if torch.cuda.is_available() else []
     if kind in ("auto", "npu") and not present and importlib.util.find_spec("torch_npu"):
         importlib.import_module("torch_npu")
@@ -127,17 +131,13 @@ def for_run(config: Config) -> Accelerator:
     if dtype == "auto":
         old_gpu = device.type == "cuda" and not torch.cuda.is_bf16_supported(False)
         dtype = "float32" if device.type == "cpu" or old_gpu else "bfloat16"
-    cap = int(memory_gib * GIB) if memory_gib else None
     if device.type == "cpu":
         _keep_freed_memory()
     else:
-        module = torch.get_device_module(device)
-        device = torch.device(device.type, module.current_device())
-        if cap:
-            module.set_per_process_memory_fraction(min(1.0, cap / module.mem_get_info()[1]))
-    return Accelerator(
-        device, getattr(torch, dtype), config.trainer.compile and device.type == "cuda", cap
-    )
+        device = torch.device(device.type, torch.get_device_module(device).current_device())
+    compiles = config.trainer.compile and device.type == "cuda"
+    found = Accelerator(device, getattr(torch, dtype), compiles)
+    return found.capped(int(config.max_memory_gib * GIB)) if config.max_memory_gib else found
 
 
 @functools.cache

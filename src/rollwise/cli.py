@@ -88,9 +88,7 @@ def _parser(extra_keys: Sequence[str]) -> argparse.ArgumentParser:
 def _parse_value(key: str, text: str) -> Any:
     """A flag's value: text where the setting takes text, and JSON where it parses as that."""
     field = config.SETTINGS.get(config.general_key(key))
-    if field and (
-        field.annotation in (str, str | None, Path, Path | None) or key.endswith("matches")
-    ):
+    if field and field.annotation in (str, str | None, Path, Path | None):
         return text
     try:
         return json.loads(text)
