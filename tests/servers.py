@@ -104,6 +104,10 @@ def paired(model, logs, settings):
             runner.run(stack.aclose())
 
 
+def listening(process):
+    return {c.laddr for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
+
+
 def assert_all_end(processes, seconds=10):
     def alive(process):
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -35,6 +35,7 @@ def family(replica):
 
 
 def test_tensor_parallel_with_sleep_is_private_and_its_death_is_noticed(tiny_model, tmp_path):
+    earlier = servers.listening(psutil.Process())
     with launched(tiny_model, tmp_path, {"engine.tp": 2, "engine.sleep": True}) as driver:
         assert driver.pair.takes_turns
         assert driver.pair.engine.transport.description == "IPC (2 workers)"
@@ -44,8 +45,8 @@ def test_tensor_parallel_with_sleep_is_private_and_its_death_is_noticed(tiny_mod
         api_server = processes[1]
         words = api_server.cmdline()
         assert Path(words[words.index("--uds") + 1]).parent.stat().st_mode & 0o777 == 0o700
-        for process in (api_server, psutil.Process()):
-            assert not [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
+        assert not servers.listening(api_server)
+        assert servers.listening(psutil.Process()) <= earlier
 
         next(p for p in processes if "Worker" in " ".join(p.cmdline())).kill()
         with pytest.raises(RollwiseError, match=r"(?s)vLLM replica 0 .*From its log"):

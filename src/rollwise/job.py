@@ -1,16 +1,12 @@
 """The parts of a run, built and wired together."""
 
 import contextlib
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from rollwise import accelerator, files, resume
 from rollwise.config import Config
-from rollwise.data.prompts import PromptSet
-from rollwise.data.rows import Row
-from rollwise.errors import RollwiseError
+from rollwise.inputs import Inputs
 from rollwise.learner.checkpoints import Checkpoints
 from rollwise.model.loading import ModelFiles
 from rollwise.pair import Pair
@@ -18,7 +14,6 @@ from rollwise.records import Result
 from rollwise.report.folder import METRICS, RunFolder
 from rollwise.report.reporter import Reporter
 from rollwise.report.terminal import Terminal
-from rollwise.rewards.grader import Grader
 from rollwise.rollouts import Rollouts
 
 
@@ -46,19 +41,16 @@ class Job:
 
 async def build(
     config: Config,
-    rows: dict[Path, list[Row]],
-    graders: tuple[Grader | None, Grader | None],
+    inputs: Inputs,
     folder: RunFolder,
     terminal: Terminal,
     stack: contextlib.AsyncExitStack,
 ) -> Job:
-    """`graders` are those for training and for evaluation."""
     notify = terminal.notice
     device = accelerator.for_run(config)
     model_files = ModelFiles.open(config.model)
-    sets = {path: _prompts(path, rows[path], model_files, config, notify) for path in rows}
-    prompts, held_out = sets[config.data.train], sets[config.data.eval] if config.data.eval else ()
-    longest_prompt = max(prompt_set.longest for prompt_set in sets.values())
+    sets = inputs.prompts(config, model_files, notify)
+    prompts, held_out, longest_prompt = sets.train, sets.held_out.get("", ()), sets.longest
 
     checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
     stack.callback(checkpoints.wait)
@@ -84,33 +76,10 @@ async def build(
         model_files.tokenizer,
         pair.engine,
         pair.teachers,
-        *graders,
+        inputs.grader,
+        inputs.eval_grader,
         notify,
     )
     stack.push_async_callback(rollouts.close)
-    reporter = Reporter(folder, terminal)
+    reporter = stack.enter_context(Reporter(config, folder, terminal, model_files.tokenizer))
     return Job(done + 1, rollouts, pair, reporter, folder, checkpoints, model_files, identity)
-
-
-def _prompts(
-    path: Path,
-    rows: Sequence[Row],
-    model_files: ModelFiles,
-    config: Config,
-    notify: Callable[[str], None],
-) -> PromptSet:
-    prompts = PromptSet(rows, model_files.tokenizer, config.data)
-    prompts.check_ids(model_files.config.vocab_size)
-    if prompts.dropped:
-        notify(
-            f"Dropped {prompts.dropped:,} of the {len(rows):,} prompts in {path}: they are longer "
-            f"than data.max_prompt_tokens ({config.data.max_prompt_tokens})."
-        )
-    context, max_tokens = model_files.context_length, config.rollout.max_tokens
-    if context and prompts.longest + max_tokens > context:
-        raise RollwiseError(
-            f"the longest prompt in {path} ({prompts.longest} tokens) plus rollout.max_tokens "
-            f"({max_tokens}) is more than the model's context of {context}; lower "
-            "rollout.max_tokens or data.max_prompt_tokens"
-        )
-    return prompts

@@ -15,8 +15,7 @@ async def run(config: Config) -> Result:
         rollouts, pair, reporter = job.rollouts, job.pair, job.reporter
 
         if config.data.eval and job.first_step == 1:
-            baseline = reporter.evaluation(0, await rollouts.for_evaluation())
-            job.folder.log_metrics({"step": 0} | baseline)
+            reporter.baseline(await rollouts.for_evaluation())
 
         for step in range(job.first_step, config.steps + 1):
             metrics: Metrics = {}

@@ -44,9 +44,14 @@ class Sample:
     versions: list[int] = field(default_factory=list)  # updates that the sampler's weights had seen
     finish: Literal["stop", "length"] | None = None
     text: str = ""  # for rewards and people; never encoded again
+    messages: Messages = field(default_factory=list)  # an episode's turns, after the prompt
+    rewards: dict[str, float | None] = field(default_factory=dict)  # the parts, before weighting
     reward: float | None = None
     advantage: float = 0.0
     scores: dict[str, Scores] = field(default_factory=dict)  # by teacher
+    divergences: list[float] = field(
+        default_factory=list
+    )  # per token, if the group is logged
 
     def extend(self, token_ids: list[int], logprobs: list[float], version: int) -> None:
         """Append tokens that the model sampled."""

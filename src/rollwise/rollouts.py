@@ -57,10 +57,10 @@ class Rollouts:
             group.teachers = self.teachers.names_for(group.prompt.columns)
         return await self._complete(groups, rollout.temperature, self.grader)
 
-    async def for_evaluation(self) -> list[Group]:
+    async def for_evaluation(self) -> dict[str, list[Group]]:
         """One greedy response to each held-out prompt."""
         groups = [Group(prompt, [Sample(0)]) for prompt in self.held_out]
-        return await self._complete(groups, 0.0, self.eval_grader)
+        return {"": await self._complete(groups, 0.0, self.eval_grader)}
 
     async def _complete(
         self, groups: list[Group], temperature: float, grader: Grader | None

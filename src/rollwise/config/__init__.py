@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rollwise.config.data import DataConfig
 from rollwise.config.engine import EngineConfig
 from rollwise.config.keys import flatten, general_key, settings_of
+from rollwise.config.report import ReportConfig
+from rollwise.config.rewards import GradingConfig
 from rollwise.config.run import (
     CheckpointConfig,
     Config,
-    DataConfig,
     EvalConfig,
-    GradingConfig,
     OptimConfig,
     RolloutConfig,
     TrainerConfig,
@@ -30,6 +31,7 @@ __all__ = [
     "GradingConfig",
     "OptimConfig",
     "ReferenceConfig",
+    "ReportConfig",
     "RolloutConfig",
     "TeacherConfig",
     "TrainerConfig",

@@ -17,17 +17,18 @@ def _check_url(url: str) -> str:
     return url
 
 
-def _name_of(reward: str | Callable[..., Any]) -> str:
-    if isinstance(reward, str):
-        return reward
-    named = reward if hasattr(reward, "__qualname__") else type(reward)
+def name_of(function: str | Callable[..., Any]) -> str:
+    if isinstance(function, str):
+        return function
+    named = function if hasattr(function, "__qualname__") else type(function)
     return f"{named.__module__}:{named.__qualname__}"
 
 
 split_words = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
 Words = Annotated[tuple[str, ...], split_words]
 Url = Annotated[str, AfterValidator(_check_url)]
-Reward = Annotated[str | Callable[..., Any], PlainSerializer(_name_of, when_used="json")]
+# A callable, or where to find one.
+Function = Annotated[str | Callable[..., Any], PlainSerializer(name_of, when_used="json")]
 NameOrPath = Annotated[
     str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)
 ]

@@ -6,30 +6,16 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field, model_validator
 
-from rollwise.config.base import NameOrPath, Reward, Section
+from rollwise.config.base import NameOrPath, Section
+from rollwise.config.data import DataConfig
 from rollwise.config.engine import EngineConfig
 from rollwise.config.keys import describe, refuse_unknown_keys
+from rollwise.config.report import ReportConfig
+from rollwise.config.rewards import GradingConfig, Reward
 from rollwise.config.teachers import ReferenceConfig, TeacherConfig
 from rollwise.errors import RollwiseError
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
-
-
-class DataConfig(Section):
-    train: Path
-    """JSONL file of prompts to train on."""
-    eval: Path | None = None
-    """JSONL file of held-out prompts."""
-    max_prompt_tokens: int = Field(default=1024, ge=1)
-    """Longer prompts are dropped and counted."""
-    system: str | None = None
-    """System message, for prompts that have none."""
-    chat: bool = True
-    """Send a text prompt as a user message, if the model has a chat template."""
-    template_args: dict[str, Any] = Field(default={})
-    """Variables for the chat template, such as enable_thinking."""
-    teacher_column: str | None = None
-    """The column that says which of `teachers` takes a row."""
 
 
 class RolloutConfig(Section):
@@ -87,13 +73,6 @@ class TrainerConfig(Section):
     """Stop when logprob_gap passes this. Worked out from the precision if unset."""
 
 
-class GradingConfig(Section):
-    workers: int | None = Field(default=None, ge=0)
-    """Reward processes; 0 calls the reward in this process. By default half the cores, up to 8."""
-    timeout: float = Field(default=60.0, gt=0)
-    """Seconds after which a reward call is killed and its samples are left unscored."""
-
-
 class EvalConfig(Section):
     every: int = Field(default=0, ge=0)
     """Steps between evaluations; 0 means only before and after training."""
@@ -133,6 +112,7 @@ class Config(Section):
     grading: GradingConfig = GradingConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    report: ReportConfig = ReportConfig()
 
     def __init__(self, **settings: Any) -> None:
         refuse_unknown_keys(type(self), settings)

@@ -2,8 +2,10 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
+from rollwise.config import Config
 from rollwise.records import Group, Metrics
 from rollwise.report.folder import EVAL_SAMPLES, RunFolder
 from rollwise.report.terminal import Terminal
@@ -12,11 +14,24 @@ LOGGED_EVAL_PROMPTS = 128
 
 
 class Reporter:
-    def __init__(self, folder: RunFolder, terminal: Terminal) -> None:
+    def __init__(
+        self, config: Config, folder: RunFolder, terminal: Terminal, tokenizer: Any
+    ) -> None:
         self._folder, self._terminal = folder, terminal
 
-    def evaluation(self, step: int, groups: Sequence[Group]) -> Metrics:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def baseline(self, sets: Mapping[str, Sequence[Group]]) -> None:
+        """The evaluation before training, which has a line of its own."""
+        self._folder.log_metrics({"step": 0} | self.evaluation(0, sets))
+
+    def evaluation(self, step: int, sets: Mapping[str, Sequence[Group]]) -> Metrics:
         """Show an evaluation, and return its metrics for the step's line."""
+        groups = sets[""]
         self._folder.log_samples(step, groups[:LOGGED_EVAL_PROMPTS], EVAL_SAMPLES)
         metrics = {f"eval/{name}": value for name, value in _summary(groups).items()}
         reward = metrics["eval/reward"]

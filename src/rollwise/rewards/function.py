@@ -1,17 +1,13 @@
 """Finding a reward function, and calling it in the convention that its signature shows."""
 
 import difflib
-import importlib
-import importlib.util
 import inspect
 import math
-import sys
-import traceback
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from rollwise import user_code
 from rollwise.errors import RollwiseError
 from rollwise.records import Prompt, Sample
 
@@ -63,7 +59,7 @@ class RewardFunction:
             if inspect.isawaitable(result):
                 result = await result
         except Exception as error:
-            return Verdict([None] * len(samples), _user_traceback(error))
+            return Verdict([None] * len(samples), user_code.traceback_of(error))
         try:
             scores = [_as_score(value) for value in (result if batched else [result])]
         except (TypeError, ValueError):
@@ -105,32 +101,4 @@ def _find(spec: str) -> Callable[..., Any]:
             + (f"did you mean {close[0]!r}? " if close else "")
             + f"name a built-in ({', '.join(BUILT_IN)}) or file.py:function"
         )
-    if source.endswith(".py") and not Path(source).is_file():
-        raise RollwiseError(f"the reward file {source} does not exist")
-    try:
-        module = (
-            _import_file(Path(source))
-            if source.endswith(".py")
-            else __import__(source, fromlist=[name])
-        )
-    except Exception as error:
-        raise RollwiseError(f"cannot import {source}:\n{_user_traceback(error)}") from None
-    if not callable(function := getattr(module, name, None)):
-        raise RollwiseError(f"{source} has no function named {name!r}")
-    return function
-
-
-def _import_file(path: Path) -> Any:
-    sys.path.append(str(path.resolve().parent))  # it may import the files beside it
-    spec = importlib.util.spec_from_file_location(f"rollwise_reward_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _user_traceback(error: Exception) -> str:
-    report = traceback.TracebackException.from_exception(error)
-    package = str(Path(__file__).parent)
-    report.stack[:] = [f for f in report.stack if not f.filename.startswith((package, "<frozen"))]
-    return "".join(report.format()).rstrip()
+    return user_code.find(f"{source}:{name}")

@@ -1,11 +1,12 @@
 """How weights reach vLLM's workers, and the proof from each worker that they did."""
 
+import asyncio
 import contextlib
 import json
 import secrets
 import shutil
 import socket
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -82,12 +83,9 @@ class WorkerTransport:
             )
             expected = shared.checksum(staged, bucket.entries)  # also waits for the copy
             request = {"entries": bucket.entries, "bytes": bucket.size, "version": version}
-            sending: list[Any] = [
-                self._call("load", first=bucket.first, last=bucket.last, **request)
-            ]
-            if self._group:
-                sending.append(in_thread(self._broadcast, staged))
-            receipts, *_ = await gather(sending)
+            loading = self._call("load", first=bucket.first, last=bucket.last, **request)
+            sending = [in_thread(self._broadcast, staged)] if self._group else []
+            receipts, *_ = await gather([loading, *map(_after_last_words, sending)])
             for worker, receipt in receipts.items():
                 if receipt["checksum"] != expected:
                     raise self._failure(worker, "received other bytes than were sent")
@@ -101,7 +99,7 @@ class WorkerTransport:
     def close(self) -> None:
         if self._group:
             self._group.abort()  # or a broadcast to a dead worker would hold up the exit
-        self._group = None
+        self._group = self._store = None
 
     async def _call(self, action: str, **arguments: Any) -> dict[str, dict[str, Any]]:
         """Have every worker act, and return the receipts by worker."""
@@ -175,6 +173,15 @@ class FolderTransport:
             )
         finally:
             shutil.rmtree(folder)
+
+
+async def _after_last_words(work: Awaitable[None]) -> None:
+    """Fails late, since the worker's own account of a failure explains more."""
+    try:
+        await work
+    except RollwiseError:
+        await asyncio.sleep(2)
+        raise
 
 
 def _open_store(private: Path, server_host: str | None) -> tuple[Any, dict[str, Any]]:
