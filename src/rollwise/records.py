@@ -49,9 +49,7 @@ class Sample:
     reward: float | None = None
     advantage: float = 0.0
     scores: dict[str, Scores] = field(default_factory=dict)  # by teacher
-    divergences: list[float] = field(
-        default_factory=list
-    )  # per token, if the group is logged
+    divergences: list[float] = field(default_factory=list)  # per token, if the group is logged
 
     def extend(self, token_ids: list[int], logprobs: list[float], version: int) -> None:
         """Append tokens that the model sampled."""

@@ -8,7 +8,6 @@ from typing import Any
 from rollwise.config.data import DataConfig
 from rollwise.config.engine import EngineConfig
 from rollwise.config.keys import flatten, general_key, settings_of
-from rollwise.config.report import ReportConfig
 from rollwise.config.rewards import GradingConfig
 from rollwise.config.run import (
     CheckpointConfig,
@@ -31,7 +30,6 @@ __all__ = [
     "GradingConfig",
     "OptimConfig",
     "ReferenceConfig",
-    "ReportConfig",
     "RolloutConfig",
     "TeacherConfig",
     "TrainerConfig",

@@ -10,7 +10,6 @@ from rollwise.config.base import NameOrPath, Section
 from rollwise.config.data import DataConfig
 from rollwise.config.engine import EngineConfig
 from rollwise.config.keys import describe, refuse_unknown_keys
-from rollwise.config.report import ReportConfig
 from rollwise.config.rewards import GradingConfig, Reward
 from rollwise.config.teachers import ReferenceConfig, TeacherConfig
 from rollwise.errors import RollwiseError
@@ -112,7 +111,6 @@ class Config(Section):
     grading: GradingConfig = GradingConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
-    report: ReportConfig = ReportConfig()
 
     def __init__(self, **settings: Any) -> None:
         refuse_unknown_keys(type(self), settings)

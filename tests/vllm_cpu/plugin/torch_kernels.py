@@ -1,6 +1,6 @@
 """Plain-PyTorch stand-ins for the native CPU ops that vLLM's PyPI wheels lack. For tests only.
 
-The bookkeeping ops compute what vLLM's own kernels (Apache-2.0) compute. Dense models only.
+The bookkeeping ops compute what vLLM's own kernels (Apache-2.0) compute.
 They replace private functions, so they hold for vLLM 0.36.0 and 0.23.0 alone. The HTTP layer,
 scheduler, prefix cache, model code, parallelism and weight loaders remain vLLM's own.
 """
@@ -9,7 +9,7 @@ import itertools
 from importlib.metadata import version
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention, silu
 
 
 def _spans(requests, starts):
@@ -155,6 +155,23 @@ def cpu_attention_with_kv_cache(
             queries, keys, values, visible, scale=scale, enable_gqa=True
         )
         output[start:end] = attended[0].transpose(0, 1)
+
+
+def cpu_prepack_moe_weight(weight, _isa):
+    return weight
+
+
+def cpu_fused_moe(
+    out, hidden, gate_up, down, gate_up_bias, down_bias, weights, experts, act, _isa, weighted=False
+):
+    assert act == "silu" and gate_up_bias is None and down_bias is None and not weighted
+    total = torch.zeros_like(hidden)
+    for expert in experts.unique().tolist():
+        rows, ranks = (experts == expert).nonzero(as_tuple=True)
+        gate, up = (hidden[rows] @ gate_up[expert].T).chunk(2, -1)
+        made = (silu(gate) * up) @ down[expert].T
+        total.index_add_(0, rows, made * weights[rows, ranks, None].to(made.dtype))
+    out.copy_(total)
 
 
 def _is_old():
