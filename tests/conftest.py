@@ -1,12 +1,20 @@
 import json
 import os
+import secrets
 
 import pytest
 import torch
 from hypothesis import settings
 
+from rollwise.cluster.session import PRIVATE
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+# Before anything imports Ray: the tests' clusters are as private as one that a run starts.
+os.environ.update(
+    PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_USAGE_STATS_ENABLED": "0"}
+)
 
 import servers
 import tiny

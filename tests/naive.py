@@ -1,5 +1,8 @@
 """The slow, obvious computation that the fast paths must equal. It shares no code with them."""
 
+import collections
+import contextlib
+
 import torch
 from torch.distributions import Categorical, kl_divergence
 from transformers import TopKLogitsWarper, TopPLogitsWarper
@@ -98,3 +101,35 @@ def distillation(student, teacher, groups, mode, kind="reverse_kl", k=5, weight=
     (total / len(torch.cat(reverse))).backward()
     gradients = {name: parameter.grad.clone() for name, parameter in student.named_parameters()}
     return gradients, torch.cat(reverse).mean().item()
+
+
+@contextlib.contextmanager
+def experts_used(model):
+    """By layer, the expert ids that each call of its experts was given."""
+    used = collections.defaultdict(list)
+    with contextlib.ExitStack() as stack:
+        for name, module in model.named_modules():
+            if name.endswith(".experts"):
+                layer = int(name.split(".")[2])
+                hook = module.register_forward_pre_hook(
+                    lambda _, args, layer=layer: used[layer].append(args[1].cpu().numpy())
+                )
+                stack.enter_context(hook)
+        yield used
+
+
+def gradients_with_experts(model, groups):
+    """Of a Qwen3-MoE whose routers are rewritten to weigh each sample's recorded experts."""
+    samples = [sample for group in groups for sample in group.samples]
+    width = max(len(g.prompt.token_ids) + len(s.token_ids) for g in groups for s in g.samples)
+    padded = torch.zeros(len(samples), width, *samples[0].routes.shape[1:], dtype=torch.long)
+    for row, sample in enumerate(samples):
+        padded[row, : len(sample.routes)] = torch.tensor(sample.routes)
+    for number, layer in enumerate(model.model.layers):
+
+        def route(hidden, gate=layer.mlp.gate, experts=padded[:, :, number].flatten(0, 1)):  # noqa: B008
+            logits = hidden @ gate.weight.T
+            return logits, logits.softmax(-1).gather(1, experts), experts
+
+        layer.mlp.gate.forward = route
+    return gradients(model, groups)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rollwise.algorithms.advantages import group_advantages
 from rollwise.algorithms.distribution import Cut, score_tokens
-from rollwise.algorithms.losses import clipped_policy_loss
+from rollwise.algorithms.losses import clipped, importance_weights
 
 
 def test_advantages_use_the_sample_standard_deviation():
@@ -51,7 +51,8 @@ def test_advantages_sum_to_zero_and_are_bounded(rewards):
 def test_the_policy_loss(ratio, advantage, mismatch, loss, gradient):
     old = torch.tensor([-3.0])
     now = (old + math.log(ratio)).requires_grad_()
-    value = clipped_policy_loss(now, old, old - math.log(mismatch), torch.tensor([advantage]))
+    weight = importance_weights(old, old - math.log(mismatch))
+    value = weight * clipped(now, old, torch.tensor([advantage]), 0.2, 0.2)
     value.backward()
     assert (value.item(), now.grad.item()) == pytest.approx((loss, gradient), abs=1e-5)
 

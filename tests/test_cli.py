@@ -87,10 +87,10 @@ def test_the_terminal_shows_progress_and_keeps_text_as_text(interactive):
     screen = io.StringIO()
     console = Console(file=screen, force_terminal=interactive, force_interactive=interactive)
     group = Group(Prompt("the question", []), [Sample(0, text="[red]a\x1b]0;title\x07")])
-    with Terminal(10, console) as terminal:
+    with Terminal(console) as terminal:
         terminal.notice("[blink]note\x1b[2J")
         for step in (1, 2):
-            terminal.step({"step": step, "reward": step / 4, "step_s": 10.0}, group)
+            terminal.step({"step": step, "reward": step / 4, "step_s": 10.0}, group, 10)
     shown = screen.getvalue()
     assert all(part in shown for part in ("step 2/10", "0.500", "0:01:20", r"[blink]note\x1b[2J"))
     assert "\x1b]0" not in shown

@@ -7,19 +7,30 @@ from hypothesis import strategies as st
 import tiny
 from rollwise import RollwiseError
 from rollwise.config import DataConfig
-from rollwise.data import rows as rows_module
+from rollwise.data import sources
+from rollwise.data.chat import Chat
 from rollwise.data.order import prompt_index, sample_seeds
 from rollwise.data.prompts import PromptSet
-from rollwise.data.rows import read_rows
+from rollwise.data.store import Rows
 
 USER = {"role": "user", "content": "w10"}
+
+
+def read_rows(*paths, **settings):
+    config = DataConfig(train=paths, **settings)
+    return Rows(config.train, config)
+
+
+def prompt_set(rows, tokenizer=None, limit=1024, vocabulary=tiny.VOCABULARY, **settings):
+    chat = Chat(tokenizer or tiny.tokenizer(), DataConfig(**settings))
+    return PromptSet(rows, chat, limit, limit, vocabulary)
 
 
 @pytest.fixture
 def render(tmp_path):
     def tokens_of(row, tokenizer=None, **settings):
         tokenizer, path = tokenizer or tiny.tokenizer(), tiny.write_rows(tmp_path / "x", [row])
-        (prompt,) = PromptSet(read_rows(path), tokenizer, DataConfig(train=path, **settings))
+        (prompt,) = prompt_set(read_rows(path), tokenizer, **settings)
         return " ".join(tokenizer.convert_ids_to_tokens(prompt.token_ids))
 
     return tokens_of
@@ -60,12 +71,12 @@ def test_a_reference_turn_becomes_the_answer_and_stays_out_of_the_prompt(tmp_pat
 
 def test_long_prompts_are_dropped_and_counted(tmp_path):
     rows = read_rows(tiny.write_rows(tmp_path / "x", [{"prompt": "w10 " * n} for n in (2, 9, 3)]))
-    prompts = PromptSet(rows, tiny.tokenizer(), DataConfig(train="x", max_prompt_tokens=6))
+    prompts = prompt_set(rows, limit=6)
     assert (len(prompts), prompts.dropped, prompts.longest) == (2, 1, 6)
     with pytest.raises(RollwiseError, match="line 1: the prompt has the token id 10"):
-        prompts.check_ids(vocabulary=10)
+        prompt_set(rows, vocabulary=10)
     with pytest.raises(RollwiseError, match="max_prompt_tokens"):
-        PromptSet(rows, tiny.tokenizer(), DataConfig(train="x", max_prompt_tokens=2))
+        prompt_set(rows, limit=2)
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n \n\n"])
@@ -96,7 +107,7 @@ def test_files_as_people_save_them(tmp_path, newline, encoding):
     ids=lambda value: value[:12],
 )
 def test_a_bad_row_is_named(tmp_path, monkeypatch, line, message):
-    monkeypatch.setattr(rows_module, "MAX_ROW_CHARACTERS", 200_000)
+    monkeypatch.setattr(sources, "MAX_ROW_CHARACTERS", 200_000)
     (tmp_path / "x").write_bytes(b'{"prompt": "a"}\n' + line)
     with pytest.raises(RollwiseError, match=message):
         read_rows(tmp_path / "x")

@@ -11,7 +11,6 @@ import rollwise
 import tiny
 from rollwise.config import from_dotted
 from rollwise.learner.batches import MicroBatch
-from rollwise.learner.objective import Objective
 from rollwise.model.policy import cast_parameters
 
 pytestmark = pytest.mark.gpu
@@ -43,14 +42,12 @@ def test_the_learner_is_within_bfloat16_noise(architecture, compiled):
     print(f"{architecture}: gradient error {error:.4f}, noise {noise:.4f}")
     assert error < 1.5 * noise
 
-    batch, run = MicroBatch(groups), tiny.config(CUDA | {"trainer.compile": compiled})
-    objective = Objective(batch, 1, run.rollout, tiny.device(run))
+    batch = MicroBatch(groups)
+    objective = tiny.objective(batch, CUDA | {"trainer.compile": compiled})
     learner.policy(batch.trees(), objective, 100)
     with torch.no_grad():
         expected, noisy = (torch.cat(naive.logprobs(model, groups)) for model in (exact, rounded))
-    error, noise = (
-        (values - expected).abs().mean() for values in (objective.tally.logprobs, noisy)
-    )
+    error, noise = ((values - expected).abs().mean() for values in (objective.tally.old, noisy))
     print(f"{architecture}: log-probability error {error:.4f}, noise {noise:.4f}")
     assert error < 1.5 * noise
 
@@ -87,7 +84,7 @@ def test_distillation_is_within_bfloat16_noise(mode):
     teacher = tiny.model(seed=7, hidden_size=128).cuda()
     learner = tiny.learner(copy.deepcopy(exact), CUDA)
     guide = tiny.guide(copy.deepcopy(teacher), {"mode": mode, "top_k": 5}, run_settings=CUDA)
-    learner.guides = {"teacher": guide}
+    learner.passes.guides = {"teacher": guide}
     measured = learner.backward(groups, version=0)["opd_reverse_kl"]
     expected, reverse_kl = naive.distillation(exact, teacher, groups, mode)
     cast_parameters(teacher, torch.bfloat16)

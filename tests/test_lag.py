@@ -22,7 +22,7 @@ def seen(monkeypatch):
     steps = {}
 
     def spy(self, groups, step, original=Learner.train):
-        steps[step] = groups, copy.deepcopy(self.weights())
+        steps[step] = groups, copy.deepcopy(dict(self.weights()))
         return original(self, groups, step)
 
     monkeypatch.setattr(Learner, "train", spy)

@@ -14,8 +14,8 @@ from rollwise.config import OptimConfig
 from rollwise.learner.batches import MicroBatch, micro_batches
 from rollwise.learner.checkpoints import Checkpoints
 from rollwise.learner.memory import MemoryPlan
-from rollwise.learner.objective import Objective
 from rollwise.learner.optimizer import Optimizer, learning_rate
+from rollwise.learner.saving import Saver
 from rollwise.model.packing import Pack
 
 SHAPES = [(9, [4, 13]), (3, [3, 7])]
@@ -58,8 +58,7 @@ def test_the_loss_is_a_mean_over_tokens_not_over_samples():
     for sample, advantage in zip(group.samples, (-4.0, 0.0), strict=True):
         sample.advantage = advantage
         sample.logprobs = [-math.log(tiny.VOCABULARY)] * len(sample.token_ids)
-    config = tiny.config()
-    objective = Objective(MicroBatch([group]), 4, config.rollout, tiny.device(config))
+    objective = tiny.objective(MicroBatch([group]))
     assert objective(torch.zeros(4, tiny.VOCABULARY), slice(0, 4)).item() == pytest.approx(1.0)
 
 
@@ -77,14 +76,14 @@ def test_a_fully_masked_batch_gives_no_nan():
     for sample in groups[0].samples:
         sample.loss_mask = [False, False]
     learner = tiny.learner(tiny.model())
-    assert learner.train(groups, 1)["grad_norm"] == 0
+    assert learner.train(groups, 1).metrics["grad_norm"] == 0
     assert all(tensor.isfinite().all() for tensor in learner.optimizer.state().values())
 
 
 def test_a_mismatch_stops_the_run_before_the_update():
     groups = tiny.generate(tiny.engine(tiny.model()), [5, 9], temperature=0.5)
     groups[0].samples[0].advantage = 1.0
-    metrics = tiny.learner(tiny.model(), {"rollout.temperature": 0.5}).train(groups, 1)
+    metrics = tiny.learner(tiny.model(), {"rollout.temperature": 0.5}).train(groups, 1).metrics
     assert metrics["logprob_gap"] <= metrics["logprob_gap_max"] < 1e-4
 
     learner = tiny.learner(tiny.model())  # scores at temperature 1
@@ -96,7 +95,7 @@ def test_a_mismatch_stops_the_run_before_the_update():
 
 def test_the_gap_is_measured_when_no_group_has_an_advantage():
     groups = tiny.generate(tiny.engine(tiny.model()), [5, 9])
-    metrics = tiny.learner(tiny.model()).train(groups, 1)
+    metrics = tiny.learner(tiny.model()).train(groups, 1).metrics
     assert metrics["logprob_gap"] < 1e-4
     assert metrics["grad_norm"] == 0
 
@@ -117,9 +116,11 @@ def test_a_step_is_adamw_on_the_clipped_gradient():
         naive.gradients(reference, groups)
         norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.1)
         adamw.step()
-        assert learner.train(groups, step)["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+        assert learner.train(groups, step).metrics["grad_norm"] == pytest.approx(
+            norm.item(), rel=1e-4
+        )
         assert norm > 0.1
-    torch.testing.assert_close(learner.weights(), dict(reference.named_parameters()))
+    torch.testing.assert_close(dict(learner.weights()), dict(reference.named_parameters()))
 
 
 def test_bfloat16_gradients_are_summed_in_float32():
@@ -141,7 +142,7 @@ def test_tiny_updates_add_up_under_bfloat16_even_across_a_resume(tmp_path):
         device = Accelerator(torch.device("cpu"), torch.bfloat16)
         return layer, Optimizer(layer, OptimConfig(), device)
 
-    checkpoints = Checkpoints(tmp_path, keep=1)
+    checkpoints, saver = Checkpoints(tmp_path), Saver(tmp_path, keep=1)
     for half in (1, 2):
         layer, optimizer = fresh()
         if checkpoint := checkpoints.latest(print):
@@ -149,8 +150,8 @@ def test_tiny_updates_add_up_under_bfloat16_even_across_a_resume(tmp_path):
         for _ in range(500):
             layer.weight.sum().backward()
             optimizer.step(1e-6)
-        checkpoints.save(half, optimizer.state(), {})
-        checkpoints.wait()
+        saver.save(half, optimizer.state(), {"run": {}})
+        saver.wait()
     assert optimizer.state()["model.weight"].item() == pytest.approx(0.999, abs=1e-4)
 
 
@@ -159,13 +160,13 @@ def test_a_nan_gradient_changes_nothing_and_repeated_ones_stop_the_run():
     learner.train(groups, 1)
     before = state_of(learner)
     hook = learner.policy.model.model.norm.weight.register_hook(lambda grad: grad * torch.nan)
-    assert math.isnan(learner.train(groups, 2)["grad_norm"])
+    assert math.isnan(learner.train(groups, 2).metrics["grad_norm"])
     learner.train(groups, 3)
     with pytest.raises(RollwiseError, match="not finite for 3 steps"):
         learner.train(groups, 4)
     torch.testing.assert_close(state_of(learner), before, rtol=0, atol=0)
     hook.remove()
-    assert math.isfinite(learner.train(groups, 5)["grad_norm"])
+    assert math.isfinite(learner.train(groups, 5).metrics["grad_norm"])
 
 
 def test_running_out_of_memory_repeats_the_step_in_smaller_batches():

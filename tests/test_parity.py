@@ -9,7 +9,6 @@ import naive
 import tiny
 from rollwise.learner.batches import MicroBatch
 from rollwise.learner.memory import MemoryPlan
-from rollwise.learner.objective import Objective
 from rollwise.model.fit import check_fit
 
 SHAPES = [(9, [4, 13, 1, 8]), (1, [3, 7]), (17, [12, 2, 9])]
@@ -30,10 +29,10 @@ def assert_same_gradients(learner, reference, groups, **sampling):
 def test_logprobs_match(architecture):
     reference, groups = tiny.model(architecture), tiny.made_up_groups(SHAPES)
     learner, batch = tiny.learner(copy.deepcopy(reference)), MicroBatch(groups)
-    objective = Objective(batch, 1, tiny.config().rollout, tiny.device(tiny.config()))
+    objective = tiny.objective(batch)
     learner.policy(batch.trees(), objective, 7)
     expected = torch.cat(naive.logprobs(reference, groups)).detach()
-    torch.testing.assert_close(objective.tally.logprobs, expected, rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(objective.tally.old, expected, rtol=1e-4, atol=1e-6)
 
 
 @each_architecture

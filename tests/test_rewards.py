@@ -5,8 +5,7 @@ import time
 
 import pytest
 
-from rollwise import RollwiseError
-from rollwise.config import GradingConfig
+from rollwise import Config, RollwiseError
 from rollwise.data.rows import Row
 from rollwise.records import Group, Prompt, Sample
 from rollwise.rewards.grader import Grader
@@ -21,10 +20,12 @@ def grade(reward, responses, content="q", columns=None, **settings):
     rows = [Row("data.jsonl, line 3", content, columns)]
 
     async def run():
-        async with Grader(reward, GradingConfig(**{"workers": 0} | settings), rows) as grader:
-            return await grader.score(group)
+        config = Config(model="m", reward=reward, grading={"workers": 0} | settings)
+        async with Grader(config.reward, config.grading, rows) as grader:
+            await grader.score(group, (3, 10))
 
-    errors = asyncio.run(run())
+    asyncio.run(run())
+    errors = [sample.failure for sample in group.samples if sample.failure]
     return [sample.reward for sample in group.samples], errors
 
 
@@ -90,7 +91,9 @@ def test_a_trl_function_gets_lists(content, completion):
         return [1, None]
 
     assert grade(reward, ["a", "a"], content) == ([1.0, None], [])
-    assert seen == {
+    state = seen.pop("trainer_state")
+    assert (state.global_step, state.max_steps) == (3, 10)
+    assert {name: value for name, value in seen.items() if not callable(value)} == {
         "prompts": [content] * 2,
         "completions": [completion] * 2,
         "completion_ids": [[7]] * 2,

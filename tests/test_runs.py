@@ -4,8 +4,6 @@ import asyncio
 import json
 import shutil
 import statistics
-import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -14,7 +12,6 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-import rollwise
 import servers
 import tiny
 from rollwise import RollwiseError, config
@@ -22,10 +19,7 @@ from rollwise.learner import checkpoints
 from rollwise.learner.learner import Learner
 from rollwise.model.loading import ModelFiles
 from rollwise.report.folder import RunFolder
-
-
-def train(settings):
-    return rollwise.train(config.from_dotted(settings))
+from tiny import train
 
 
 def without_timings(result):
@@ -235,10 +229,8 @@ def test_training_works_inside_a_running_event_loop(run_settings):
 def test_a_killed_command_leaves_no_process_and_resumes(run_settings, tmp_path):
     (tmp_path / "r.py").write_text("def f(response): return len(response)")
     settings = run_settings | {"reward": f"{tmp_path}/r.py:f", "checkpoint.every": 1}
-    flags = [f"--{k}={v}" for k, v in (settings | {"steps": 9999, "grading.workers": 1}).items()]
-    command = [sys.executable, "-m", "rollwise", "train", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
-        next(line for line in run.stdout if line.startswith("step 3/"))
+    with servers.command(settings | {"steps": 9999, "grading.workers": 1}) as run:
+        servers.read_until(run, "step 3/")
         children = psutil.Process(run.pid).children(recursive=True)
         run.kill()
     servers.assert_all_end(children)

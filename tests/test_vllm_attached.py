@@ -12,7 +12,7 @@ import servers
 import tiny
 from rollwise import RollwiseError, cli, proof
 from rollwise.config import from_dotted
-from rollwise.engines.vllm import buckets, transports
+from rollwise.engines.vllm import buckets, sender
 from rollwise.engines.vllm.replica import Replica
 from rollwise.records import Sample
 
@@ -69,7 +69,7 @@ def test_a_worker_that_is_skipped_is_caught(driver, monkeypatch):
         return [{}]
 
     monkeypatch.setattr(Replica, "call_workers", pretend)
-    monkeypatch.setattr(transports.shared, "broadcast", lambda *_: None)
+    monkeypatch.setattr(sender.shared, "broadcast", lambda *_: None)
     with pytest.raises(RollwiseError, match="did not take part"):
         driver.sync()
     with pytest.raises(RollwiseError, match="without a completed weight sync"):
@@ -77,39 +77,42 @@ def test_a_worker_that_is_skipped_is_caught(driver, monkeypatch):
 
 
 def test_one_changed_bit_is_caught(driver, monkeypatch):
-    def flip_a_bit(group, bucket, original=transports.shared.broadcast):
+    def flip_a_bit(group, bucket, original=sender.shared.broadcast):
         bucket[1000] ^= 1
         original(group, bucket)
 
-    monkeypatch.setattr(transports.shared, "broadcast", flip_a_bit)
+    monkeypatch.setattr(sender.shared, "broadcast", flip_a_bit)
     with pytest.raises(RollwiseError, match="received other bytes"):
         driver.sync()
 
 
 @pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.1.self_attn.k_proj.weight"])
 def test_a_partial_sync_is_caught(driver, name):
-    weights = driver.pair.learner.weights()
+    weights = dict(driver.rank.learner.weights())
     del weights[name]
+    driver.rank.learner.weights = lambda: weights
     with pytest.raises(RollwiseError, match=name):
-        driver.run(driver.pair.engine.load_weights(weights, 1))
+        driver.sync()
 
 
 def test_a_parameter_that_is_never_sent_is_caught_by_the_worker(driver):
-    weights = driver.pair.learner.weights()
+    weights = dict(driver.rank.learner.weights())
     del weights["model.norm.weight"]
+    driver.rank.sender._export = weights.items
     with pytest.raises(RollwiseError, match=r"worker 0 .*(?s:.*)model\.norm\.weight"):
-        driver.run(driver.pair.engine.transport.send(weights.items(), 1))
+        driver.sync()
 
 
 def test_an_unknown_name_is_caught_by_the_worker(driver):
-    weights = driver.pair.learner.weights() | {"model.surplus.weight": torch.ones(4)}
+    weights = {**driver.rank.learner.weights(), "model.surplus.weight": torch.ones(4)}
+    driver.rank.sender._export = weights.items
     with pytest.raises(RollwiseError, match="surplus"):
-        driver.run(driver.pair.engine.transport.send(weights.items(), 1))
+        driver.sync()
 
 
 def test_a_folder_sync_that_does_nothing_is_caught_after_a_tiny_step(folder_driver, monkeypatch):
     def nudge():
-        for weight in folder_driver.pair.learner.weights().values():
+        for weight in folder_driver.rank.learner.weights().values():
             weight += 1e-6 * torch.randn_like(weight).sign()
 
     nudge()
@@ -123,14 +126,14 @@ def test_a_folder_sync_that_does_nothing_is_caught_after_a_tiny_step(folder_driv
 
 @pytest.mark.parametrize(("stale", "part"), [("embed", "embedding"), ("layers", "layers")])
 def test_the_start_up_proof_catches_a_route_that_drops_changes(driver, stale, part):
-    engine, learner = driver.pair.engine, driver.pair.learner
+    engine, learner = driver.pair.engine, driver.rank.learner
     kept = {name: weight.clone() for name, weight in learner.weights().items() if stale in name}
-    honest = engine.load_weights
-    engine.load_weights = lambda weights, version: honest(weights | kept, version)
+    honest = learner.weights
+    learner.weights = lambda: {**honest(), **kept}
     with pytest.raises(RollwiseError, match=f"planted change to the {part}"):
-        driver.run(proof.prove_sync(engine, learner, 0))
+        driver.run(proof.prove_sync(engine, driver.pair.ranks))
     torch.testing.assert_close(
-        learner.weights(), dict(tiny.model().named_parameters()), rtol=0, atol=0
+        dict(honest()), dict(tiny.model().named_parameters()), rtol=0, atol=0
     )
 
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import copy
 import signal
-import subprocess
 import sys
 import time
 
@@ -17,15 +16,14 @@ from hypothesis import strategies as st
 
 import servers
 from rollwise import RollwiseError
-from rollwise.engines.vllm import buckets
-from rollwise.engines.vllm import client as client_module
+from rollwise.engines.vllm import buckets, wire
 from rollwise.engines.vllm.client import Client
 from rollwise.engines.vllm.completions import Ask, BadReplyError, Completion
 from rollwise.engines.vllm.replica import Replica
 from rollwise.engines.vllm.scoring import COMPLETIONS
 from rollwise.engines.vllm.standalone.rollwise_worker import checksum, views
 
-ASK = Ask([5, 6], count=2, seed=0, max_tokens=2, temperature=1.0, eos_ids={2})
+ASK = Ask({2}, prompt=[5, 6], count=2, max_tokens=2)
 REPLY = {
     "choices": [
         {"index": 1, "token_ids": [7, 8], "logprobs": {"token_logprobs": [-1.0, -2.0]}},
@@ -45,7 +43,7 @@ def with_server(handler, use, timeout=5):
     """Run `use(client)` against a server that answers every route with `handler`."""
 
     async def run():
-        runner = web.ServerRunner(web.Server(handler), shutdown_timeout=0)
+        runner = web.ServerRunner(web.Server(handler), shutdown_timeout=0.01)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
         client = Client.to_url("vLLM", f"http://127.0.0.1:{runner.addresses[0][1]}", timeout)
@@ -122,7 +120,7 @@ def test_a_late_huge_or_garbled_reply_is_an_error(monkeypatch):
         with_server(lambda _: asyncio.sleep(60), lambda client: client.ask("/x", {}), timeout=0.1)
     with pytest.raises(RollwiseError, match="other than JSON: <html>"):
         with_server(answering((200, "<html>")), lambda client: client.get("/x"))
-    monkeypatch.setattr(client_module, "MAX_REPLY_BYTES", 9)
+    monkeypatch.setattr(wire, "MAX_REPLY_BYTES", 9)
     with pytest.raises(RollwiseError, match="over 9 bytes"):
         with_server(answering((200, "1" * 10)), lambda client: client.get("/x"))
 
@@ -164,15 +162,14 @@ def test_even_a_stubborn_server_ends_with_its_run(run_settings, tmp_path, how):
     (tmp_path / "stubborn.sh").write_text(f"trap '' TERM; sleep 99 & touch {tmp_path}/up; wait")
     engine = {"engine.kind": "vllm", "engine.command": f"sh {tmp_path}/stubborn.sh"}
     settings = run_settings | engine | {"reward": "math"}
-    flags = [f"--{key}={value}" for key, value in settings.items()]
-    with subprocess.Popen([sys.executable, "-m", "rollwise", "train", *flags]) as run:
+    with servers.command(settings) as run:
         while not (tmp_path / "up").exists():
             assert run.poll() is None
             time.sleep(0.1)
         processes = psutil.Process(run.pid).children(recursive=True)
         run.send_signal(how)
         servers.assert_all_end(processes)
-    assert len(processes) == 3
+    assert len(processes) == 4  # the guardian, its watchdog, the server and its child
     assert run.returncode != 0
 
 

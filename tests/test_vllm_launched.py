@@ -1,8 +1,6 @@
 """Real vLLM servers that Rollwise launches. Each test pays for its own, so most are slow."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -36,13 +34,14 @@ def family(replica):
 
 def test_tensor_parallel_with_sleep_is_private_and_its_death_is_noticed(tiny_model, tmp_path):
     earlier = servers.listening(psutil.Process())
-    with launched(tiny_model, tmp_path, {"engine.tp": 2, "engine.sleep": True}) as driver:
+    settings = {"engine.tp": 2, "engine.sleep": True, "engine.restarts": 0}
+    with launched(tiny_model, tmp_path, settings) as driver:
         assert driver.pair.takes_turns
         assert driver.pair.engine.transport.description == "IPC (2 workers)"
         driver.assert_follows_three_updates()
 
         processes = family(driver.pair.engine.replicas[0])
-        api_server = processes[1]
+        api_server = next(p for p in processes[1:] if "--uds" in p.cmdline())
         words = api_server.cmdline()
         assert Path(words[words.index("--uds") + 1]).parent.stat().st_mode & 0o777 == 0o700
         assert not servers.listening(api_server)
@@ -91,7 +90,7 @@ def test_a_server_with_raw_logprobs_is_refused(tiny_model, tmp_path):
 def test_in_bfloat16_at_a_tiny_rate_every_bad_sync_is_caught(tiny_model, tmp_path, monkeypatch):
     settings = {"engine.dp": 2, "trainer.dtype": "bfloat16", "optim.lr": 1e-6}
     with launched(tiny_model, tmp_path, settings) as driver:
-        engine, learner = driver.pair.engine, driver.pair.learner
+        engine, learner = driver.pair.engine, driver.rank.learner
         served = []
 
         async def counted(self, ask, original=Replica.complete):
@@ -115,7 +114,7 @@ def test_in_bfloat16_at_a_tiny_rate_every_bad_sync_is_caught(tiny_model, tmp_pat
 
         async def undo_part_of_the_step(self, method, original=Replica.call_workers, **kwargs):
             entries = json.loads(kwargs["message"])["entries"]
-            for name, view in views(engine.transport._staging, entries):
+            for name, view in views(driver.rank.sender.staging, entries):
                 if "layers.1" in name:
                     view.copy_(before[name])
             return await original(self, method, **kwargs)
@@ -143,10 +142,8 @@ def test_a_failed_start_shows_vllms_own_error(tiny_model, tmp_path):
 def test_no_vllm_process_outlives_a_killed_run(run_settings, tmp_path):
     (tmp_path / "r.py").write_text("def f(response): return len(response)")
     settings = run_settings | {"reward": f"{tmp_path}/r.py:f", "steps": 9999, "engine.kind": "vllm"}
-    flags = [f"--{k}={v}" for k, v in (settings | {"engine.command": serve_command()}).items()]
-    command = [sys.executable, "-m", "rollwise", "train", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
-        next(line for line in run.stdout if line.startswith("step 2/"))
+    with servers.command(settings | {"engine.command": serve_command()}) as run:
+        servers.read_until(run, "step 2/")
         processes = psutil.Process(run.pid).children(recursive=True)
         run.kill()
     assert len(processes) >= 3

@@ -57,7 +57,7 @@ def launch_on(device, sleeps=False, **engine):
     config = vllm_config(**engine)
     check_launchable("engine", config.engine.command, config.engine.tp, MODEL)
     files, devices = (
-        types.SimpleNamespace(name="m", multimodal=False),
+        types.SimpleNamespace(name="m", multimodal=False, trusted=False),
         place(config, device).replicas[-1],
     )
     return engine_launch(config, files, device, devices, MemoryShare(0.5, sleeps), 99)
@@ -82,7 +82,7 @@ def test_the_learner_shares_a_device_only_when_it_must(machine, count, engine, d
 @pytest.mark.parametrize(
     ("engine", "message"),
     [
-        ({"tp": 2, "dp": 3}, "needs 6 devices, and 4 are visible: 3 replicas x 2"),
+        ({"tp": 2, "dp": 3}, "needs 6 devices, and it sees 4: 3 replicas x 2"),
         ({"tp": 3}, "12 attention heads and 4 key-value heads"),
         ({"command": "no-such-vllm serve"}, "cannot find 'no-such-vllm'"),
         ({"args": "--port=80"}, "cannot hold --port"),
@@ -127,7 +127,7 @@ def test_launched_teachers_get_devices_of_their_own(machine):
     placement = place(config, machine("cuda", 4))
     assert (placement.replicas, placement.teachers) == ([["0"], ["1"]], {"teacher": ["2", "3"]})
     with pytest.raises(
-        RollwiseError, match=r"needs 4 devices, and 3 .*: 2 replicas x 1 .* \+ 2 for teacher"
+        RollwiseError, match=r"needs 4 devices, and it sees 3: 2 replicas x 1 .* \+ 2 for teacher"
     ):
         place(config, machine("cuda", 3))
 
@@ -143,13 +143,11 @@ def test_too_many_devices_fail_before_any_launch_or_load(machine, run_settings, 
 
 def test_a_launch_is_safe_and_passes_arguments_on(machine, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-c, GPU-a,GPU-b")
-    monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.2")
     launch = launch_on(machine("cuda", 3), tp=2, args="--seed 3 --x 'a b; c'")
     assert launch.command[-4:] == ["--seed", "3", "--x", "a b; c"]
     unsafe = {"--host", "--port", "--trust-remote-code", "--allowed-local-media-path"}
     assert not unsafe & set(launch.command)
     assert launch.environment["CUDA_VISIBLE_DEVICES"] == "GPU-a,GPU-b"
-    assert launch.environment["VLLM_HOST_IP"] == "127.0.0.2"
     assert not {"VLLM_ALLOW_INSECURE_SERIALIZATION", accelerator.ASCEND_NZ} & set(
         launch.environment
     )

@@ -4,15 +4,21 @@ import asyncio
 import json
 import random
 
+import numpy as np
 import tokenizers
 import torch
 import transformers
 
+import naive
+import rollwise
 from rollwise import accelerator
 from rollwise.config import from_dotted
-from rollwise.engines.embedded.engine import EmbeddedEngine
+from rollwise.engines.embedded.engine import EmbeddedEngine, frozen_copy
+from rollwise.learner.batches import micro_batches, weigh
 from rollwise.learner.guidance import Guide
 from rollwise.learner.learner import Learner
+from rollwise.learner.objective import Objective, policy_loss
+from rollwise.learner.team import ALONE
 from rollwise.model.fit import check_fit
 from rollwise.model.policy import Policy, cast_parameters
 from rollwise.records import Group, Prompt, Sample
@@ -124,19 +130,28 @@ def config(settings=None):
 device = accelerator.for_run
 
 
-def learner(made, settings=None):
+def learner(made, settings=None, team=ALONE):
     run = config(settings)
     made = made.to(device(run).device)
-    return Learner(made, check_fit(made, run.trainer.fast_path), run, device(run), longest=64)
+    return Learner(made, check_fit(made, run.trainer.fast_path), run, device(run), 64, team)
 
 
 def engine(made, settings=None, eos_ids=(EOS,), longest_prompt=200):
     run = config(settings)
     made = made.to(device(run).device)
     fit = check_fit(made, run.trainer.fast_path)
-    for parameter in made.parameters():
-        parameter.data = parameter.data.to(device(run).dtype)
-    return EmbeddedEngine(made, fit, eos_ids, run, device(run), longest_prompt)
+    copy = frozen_copy(made, device(run))
+    return EmbeddedEngine(copy, fit, eos_ids, run, device(run), longest_prompt, tokenizer())
+
+
+def objective(batch, settings=None):
+    run = config(settings)
+    weigh(batch.groups, run.algorithm.average, run.rollout.max_tokens)
+    return Objective(batch, run, policy_loss(run.algorithm), device(run), {})
+
+
+def train(settings):
+    return rollwise.train(from_dotted(settings))
 
 
 def prompt(length, seed=0):
@@ -167,7 +182,8 @@ def made_up_groups(shapes, seed=0, version=0):
     rng = random.Random(seed)
     groups = []
     for prompt_length, lengths in shapes:
-        samples = [Sample(0, advantage=rng.gauss(0, 1)) for _ in lengths]
+        seeds = range(100 * len(groups), 100 * len(groups) + len(lengths))
+        samples = [Sample(seed, advantage=rng.gauss(0, 1)) for seed in seeds]
         for sample, length in zip(samples, lengths, strict=True):
             tokens = [rng.randrange(VOCABULARY) for _ in range(length)]
             sample.extend(tokens, [rng.uniform(-6, -4) for _ in tokens], version)
@@ -180,7 +196,7 @@ def token_ids(groups):
 
 
 def guide(made, settings, name="teacher", run_settings=None):
-    """A local teacher, for `learner.guides`."""
+    """A local teacher, for `learner.passes.guides`."""
     run = config(
         {"teacher.model": "unused"}
         | {f"teacher.{k}": v for k, v in settings.items()}
@@ -205,3 +221,24 @@ def save_swapped(folder):
     content["model"]["vocab"] |= {"w20": 70, "w70": 20}
     path.write_text(json.dumps(content))
     return folder
+
+
+@torch.no_grad()
+def perturb_routers(made):
+    torch.manual_seed(1)
+    for name, parameter in made.named_parameters():
+        if name.endswith(".gate.weight"):
+            parameter += 0.2 * parameter.std() * torch.randn_like(parameter)
+
+
+def gap_and_strays(a_learner, groups):
+    """The logprob_gap, and how often a token went to other experts than the sampler's."""
+    a_learner.backward(groups, version=0)  # which plans its memory, with a pass of its own
+    a_learner.optimizer.zero_grad()
+    with naive.experts_used(a_learner.policy.model) as used:
+        gap = a_learner.backward(groups, version=0)["logprob_gap"]
+    repeats = 1 + a_learner.plan.recompute
+    batches = [b.routes() for b in micro_batches(groups, a_learner.plan.tokens)]
+    expected = np.sort(np.concatenate([routes for routes in batches for _ in range(repeats)]))
+    strays = (np.sort(np.concatenate(calls)) != expected[:, i] for i, calls in used.items())
+    return gap, sum(int(differs.any(-1).sum()) for differs in strays)

@@ -18,6 +18,8 @@ from rollwise.config import Config
 from rollwise.errors import RollwiseError
 
 GIB = 2**30
+RECOMPILES = 64
+RAY_RESOURCES = {"cuda": "GPU", "npu": "NPU", "cpu": "CPU"}
 VISIBILITY = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 ASCEND_NZ = "VLLM_ASCEND_ENABLE_NZ"
 Result = TypeVar("Result")
@@ -53,6 +55,10 @@ class Accelerator:
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
+    @property
+    def collectives(self) -> str:
+        return {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}[self.device.type]
+
     def visible_devices(self) -> list[str]:
         """The devices that this run may use, as another process must name them; ours first."""
         listed = os.environ.get(VISIBILITY[self.device.type])
@@ -62,13 +68,16 @@ class Accelerator:
         return [devices.pop(self.device.index), *devices]
 
     def vllm_environment(self, devices: list[str], sleeps: bool) -> dict[str, str]:
-        """What vLLM needs on this hardware. A user's setting that conflicts is an error."""
+        """What vLLM needs on this hardware. A user's setting that conflicts is an error.
+
+        With no `devices`, it sees those that its parent sees.
+        """
         if self.is_cpu:
             return {}
         allocator = f"PYTORCH_{self.device.type.upper()}_ALLOC_CONF"
         if sleeps and "expandable_segments:True" in os.environ.get(allocator, ""):
             raise RollwiseError(f"vLLM cannot sleep with expandable_segments in {allocator}")
-        needed = {VISIBILITY[self.device.type]: ",".join(devices)}
+        needed = {VISIBILITY[self.device.type]: ",".join(devices)} if devices else {}
         if self.device.type == "npu":
             if os.environ.get(ASCEND_NZ, "0") != "0":
                 raise RollwiseError(f"weights cannot be synced in the NZ layout; unset {ASCEND_NZ}")
@@ -98,7 +107,12 @@ class Accelerator:
 
     def compile(self, function: Function) -> Function:
         """`function`, compiled where that pays. Mark the sizes that vary with `varying`."""
-        return cast(Function, _compiled(function)) if self.compiles else function
+        if not self.compiles:
+            return function
+        # One function runs every kind of layer, to train, prefill and decode. This is per thread.
+        if torch._dynamo.config.recompile_limit < RECOMPILES:
+            torch._dynamo.config.recompile_limit = RECOMPILES
+        return cast(Function, _compiled(function))
 
     def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         """Run `function`, compiled, on tensors that all have a varying number of rows."""
@@ -140,10 +154,25 @@ def for_run(config: Config) -> Accelerator:
     return found.capped(int(config.max_memory_gib * GIB)) if config.max_memory_gib else found
 
 
+def elsewhere(kind: str, dtype: torch.dtype) -> Accelerator:
+    """Describes the devices of other processes, and touches none."""
+    if kind == "npu":
+        importlib.import_module("torch_npu")  # or torch does not know the name
+    return Accelerator(torch.device(kind), dtype)
+
+
+def rank_environment(kind: str, device: str, one_machine: bool) -> dict[str, str]:
+    """The variables that give a Ray actor one device, which it need not have reserved."""
+    sockets = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"] if one_machine else []
+    loopback = "lo0" if platform.system() == "Darwin" else "lo"
+    variables = {name: os.environ.get(name, loopback) for name in sockets}
+    if visibility := VISIBILITY.get(kind):
+        variables |= {visibility: device, f"RAY_EXPERIMENTAL_NOSET_{visibility}": "1"}
+    return variables
+
+
 @functools.cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    # One function runs every layer: for training, prefill and decoding, and for each layer type.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     # Both are decided by the number of tokens, so a batch of another size would compile again.
     options: dict[str, Any] = {"shape_padding": False, "triton.mix_order_reduction": False}
     return torch.compile(function, dynamic=False, options=options)

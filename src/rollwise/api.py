@@ -2,25 +2,40 @@
 
 import asyncio
 import concurrent.futures
+import signal
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from rollwise.config import Config
-from rollwise.records import Result
+from rollwise.errors import StoppedError
+from rollwise.records import Metrics, Result
 
 T = TypeVar("T")
 
 
 def train(config: Config) -> Result:
     """Run, or resume, the training that `config` describes."""
-    from rollwise import loop
+    from rollwise import loop, startup
 
-    return complete(loop.run(config))
+    return complete(startup.supervise(config, loop.train))
+
+
+def evaluate(config: Config) -> Metrics:
+    """Score `config.model` on `config.data.eval`. Returns the `eval/` metrics."""
+    from rollwise import evaluation
+
+    return complete(evaluation.run(config))
 
 
 def complete(work: Coroutine[Any, Any, T]) -> T:
     if asyncio._get_running_loop() is None:
-        return asyncio.run(work)
+        try:
+            return asyncio.run(work)
+        except StoppedError as stop:  # now do what the signal would have done
+            (number,) = stop.args
+            raise (
+                KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+            ) from None
     # A notebook's thread already runs an event loop, so ours gets a thread of its own.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)

@@ -4,12 +4,12 @@ import contextlib
 import time
 from pathlib import Path
 
-from rollwise import accelerator, proof
+from rollwise import proof
 from rollwise.config import Config
 from rollwise.errors import RollwiseError
 from rollwise.model.loading import ModelFiles
 from rollwise.pair import Pair
-from rollwise.records import Group, Prompt, Sample
+from rollwise.records import Group, Metrics, Prompt, Sample
 from rollwise.tasks import gather
 
 TEXT = "Count from one to twenty, and then explain why the sky is blue."
@@ -26,15 +26,17 @@ class Checks:
         self._groups: list[Group] = []
 
     async def start(self) -> str:
-        config, device = self._config, accelerator.for_run(self._config)
-        files = ModelFiles.open(config.model)
+        config = self._config
+        files = ModelFiles.open(config.model, config.trust_remote_code)
         self._prompt = Prompt(TEXT, files.tokenizer(TEXT).input_ids)
         # As much memory as the run would take, as far as the model's context allows.
         room = (files.context_length or 2**30) - config.rollout.max_tokens
         longest = max(min(config.data.max_prompt_tokens, room), len(self._prompt.token_ids))
-        self._pair = Pair(config, files, device, longest, print, self._stack)
-        await self._pair.start(self._logs)
-        path = "fast" if self._pair.learner.policy.fit.fast else "plain"
+        pair = self._pair = Pair(config, files, longest, print, self._stack)
+        await pair.start(self._logs)
+        self._limit = await pair.ranks.one(lambda rank: rank.learner.max_logprob_gap)
+        fast = await pair.ranks.one(lambda rank: rank.learner.policy.fit.fast)
+        device, path = pair.site.accelerator, "fast" if fast else "plain"
         return f"{config.engine.kind} engine, {device.device}, {device.dtype_name}, {path} path"
 
     async def generation(self) -> str:
@@ -43,34 +45,24 @@ class Checks:
         return f"{len(samples)} samples, {sum(len(s.token_ids) for s in samples)} tokens"
 
     async def parity(self) -> str:
-        async with self._pair.learners_turn():
-            gap = self._gap(self._groups)
-        await self._pair.sync(0)
-        return f"logprob_gap {gap:.2g}, limit {self._pair.learner.max_logprob_gap:g}"
+        return f"logprob_gap {await self._gap(self._groups):.2g}, limit {self._limit:g}"
 
     async def sync(self) -> str:
         """Sample from changed weights. The learner must agree, which stale ones would not allow."""
-        learner = self._pair.learner
-        with proof.planted(proof.vocabulary_tables(learner), lambda weight: weight.flip(0)):
-            await self._pair.sync(0)
-            groups = await self._generate()
-            async with self._pair.learners_turn():
-                gap = self._gap(groups)
-        await self._pair.sync(0)
+        engine = self._pair.engine
+        async with proof.planted(self._pair.ranks, proof.TABLES):
+            await engine.sync()
+            gap = await self._gap(await self._generate())
         began = time.perf_counter()
-        await self._pair.sync(0)
+        await engine.sync()
         seconds = time.perf_counter() - began
         return f"logprob_gap {gap:.2g} after a planted change; a sync takes {seconds:.3f} s"
 
     async def sleep(self) -> str | None:
         if not self._pair.takes_turns:
             return None
-        gaps = []
-        for _ in range(SLEEP_CYCLES + 1):  # the last turn scores what the last wake sampled
-            groups = await self._generate()
-            async with self._pair.learners_turn():
-                gaps.append(self._gap(groups))
-            await self._pair.sync(0)
+        # The last turn scores what the last wake sampled.
+        gaps = [await self._gap(await self._generate()) for _ in range(SLEEP_CYCLES + 1)]
         return f"logprob_gap at most {max(gaps):.2g} over {SLEEP_CYCLES} cycles"
 
     async def teachers(self) -> str | None:
@@ -81,33 +73,33 @@ class Checks:
             for group in groups:
                 group.teachers = (name,)
                 await self._pair.teachers.score(group)
-            async with self._pair.learners_turn():
-                metrics = self._pair.learner.backward(groups, version=0)
-                self._pair.learner.optimizer.zero_grad()
-            await self._pair.sync(0)
+            metrics = await self._measure(groups)
             kl = metrics["reference_kl" if name == "reference" else "opd_reverse_kl"]
             findings.append(f"reverse KL to {name} {kl:.3g}")
         return ", ".join(findings) or None
 
     async def _generate(self) -> list[Group]:
-        """One group for each replica."""
+        """One group for each replica or rank."""
         engine, rollout = self._config.engine, self._config.rollout
         groups = [
             Group(self._prompt, [Sample(SAMPLES * i + j, advantage=1.0) for j in range(SAMPLES)])
-            for i in range(len(engine.url) or engine.dp)
+            for i in range(max(len(engine.url), engine.dp, self._config.trainer.ranks))
         ]
         sampling = (min(TOKENS, rollout.max_tokens), rollout.temperature)
         generate = self._pair.engine.generate
         await gather(generate(g.prompt.token_ids, g.samples, *sampling) for g in groups)
         return groups
 
-    def _gap(self, groups: list[Group]) -> float:
-        learner = self._pair.learner
-        gap = learner.backward(groups, version=0)["logprob_gap"]
-        learner.optimizer.zero_grad()
-        if gap is None or not gap <= learner.max_logprob_gap:
+    async def _measure(self, groups: list[Group]) -> Metrics:
+        async with self._pair.learners_turn():
+            metrics, *_ = await self._pair.ranks.each(lambda rank: rank.measure(groups))
+        await self._pair.engine.sync()
+        return metrics
+
+    async def _gap(self, groups: list[Group]) -> float:
+        gap = (await self._measure(groups))["logprob_gap"]
+        if gap is None or not gap <= self._limit:
             raise RollwiseError(
-                f"sampler and learner differ by {gap} per token; "
-                f"the limit is {learner.max_logprob_gap:g}"
+                f"sampler and learner differ by {gap} per token; the limit is {self._limit:g}"
             )
         return gap

@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("Interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
+        print("Interrupted.", file=sys.stderr)
         return INTERRUPTED
     return 0
 
@@ -34,8 +34,14 @@ def _run(argv: list[str]) -> None:
     parser = _parser(extra_keys=[flag for flag in flags if flag not in ("", "help")])
     given = vars(parser.parse_args(argv))
     command, file = given.pop("command"), given.pop("file", None)
+    if command == "report":
+        from rollwise.report import page
+
+        print(page.write(given["runs"], given["output"]))
+        return
+    source = given.pop("rows", None)
     overrides = {key: _parse_value(key, text) for key, text in given.items()}
-    settings = (config.read_toml(file) if file else {}) | overrides
+    settings = config.override(config.read_toml(file) if file else {}, overrides)
     if command == "demo":
         from rollwise import demo
 
@@ -44,6 +50,12 @@ def _run(argv: list[str]) -> None:
         from rollwise import doctor
 
         doctor.run(settings)
+    elif command == "score":
+        from rollwise import scoring
+
+        api.complete(scoring.run(source, config.from_dotted({"model": "none"} | settings)))
+    elif command == "eval":
+        api.evaluate(config.from_dotted(settings))
     else:
         api.train(config.from_dotted(settings))
 
@@ -79,9 +91,16 @@ def _parser(extra_keys: Sequence[str]) -> argparse.ArgumentParser:
     add_command("demo", "Learn a small real task, with no files to prepare.", ["output", "seed"])
     train = add_command("train", "Train a model. The same command again resumes.", list(known))
     doctor = add_command("doctor", "Check that engine and learner agree on this hardware.", [])
-    for command in (train, doctor):
+    for_eval = [key for key in known if key.startswith(("model", "reward", "data.eval", "eval."))]
+    evaluate = add_command("eval", "Score a model on data.eval.", for_eval)
+    for command in (train, doctor, evaluate):
         command.usage = "%(prog)s [run.toml] [--section.key VALUE ...]"
         command.add_argument("file", nargs="?", type=Path, default=None, help="A TOML config.")
+    score = add_command("score", "Grade stored responses, with no model.", ["reward"])
+    score.add_argument("rows", metavar="FILE", help="Rows with a response and an answer.")
+    report = commands.add_parser("report", help="Write one HTML page about one or more runs.")
+    report.add_argument("runs", metavar="RUN", nargs="+", type=Path, help="A run folder.")
+    report.add_argument("--output", type=Path, help="By default report.html in the first run.")
     return parser
 
 
@@ -92,5 +111,5 @@ def _parse_value(key: str, text: str) -> Any:
         return text
     try:
         return json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return {"True": True, "False": False}.get(text, text)

@@ -34,7 +34,7 @@ def reward(response: str, answer: str) -> float:
 
 
 def run(overrides: dict[str, Any]) -> None:
-    settings = SETTINGS | overrides
+    settings = config.override(SETTINGS, overrides)
     output = Path(settings["output"])
     train, held_out = output / "demo_train.jsonl", output / "demo_eval.jsonl"
     demo = config.from_dotted({"data.train": train, "data.eval": held_out} | settings)
@@ -42,8 +42,9 @@ def run(overrides: dict[str, Any]) -> None:
     result = api.train(demo)
 
     scores = [line["eval/reward"] for line in result.metrics if "eval/reward" in line]
+    last = result.metrics[-1]["step"]
     answers = list(RunFolder(output).read(EVAL_SAMPLES))
-    before, after = ([a for a in answers if a["step"] == step] for step in (0, demo.steps))
+    before, after = ([a for a in answers if a["step"] == step] for step in (0, last))
     print(f"\n{'Which is the largest?':<24}{'Before':<44}After")
     for old, new in zip(before[:SHOWN], after, strict=False):
         numbers = ", ".join(re.findall(r"\d+", str(old["prompt"])))

@@ -1,32 +1,28 @@
 """`rollwise doctor`: a verdict each on generation, parity, sync, sleep and teachers."""
 
 import contextlib
-import shutil
-import tempfile
 import time
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import Any
 
-from rollwise import api, config, demo
+from rollwise import api, config, demo, extras
 from rollwise.errors import RollwiseError
+from rollwise.files import folder_for_logs
 from rollwise.report.text import printable
 
 
 def run(settings: dict[str, Any]) -> None:
     """Uses the settings of a run, but neither its data nor its folder."""
-    defaults = {"model": demo.SETTINGS["model"], "data.train": "unused"}
-    if not any(key.startswith("teacher") for key in settings):
-        defaults["reward"] = "math"
-    if not api.complete(_examine(config.from_dotted(defaults | settings))):
-        raise RollwiseError("a check failed")
+    defaults = {"model": demo.SETTINGS["model"]}
+    api.complete(_examine(config.from_dotted(defaults | settings)))
 
 
-async def _examine(run: config.Config) -> bool:
+async def _examine(run: config.Config) -> None:
+    extras.require_for(run)
     from rollwise.checks import Checks
 
-    logs = Path(tempfile.mkdtemp(prefix="rollwise-doctor-"))  # kept if a check fails
     async with contextlib.AsyncExitStack() as stack:
+        logs = stack.enter_context(folder_for_logs(bool(run.cluster.address)))
         checks = Checks(run, logs, stack)
         steps = [
             checks.start,
@@ -42,9 +38,8 @@ async def _examine(run: config.Config) -> bool:
                 healthy = await _verdict(step)
             else:
                 print(f"{'not run':<9}{step.__name__}")
-    if healthy:
-        shutil.rmtree(logs)
-    return healthy
+        if not healthy:
+            raise RollwiseError("a check failed")
 
 
 async def _verdict(check: Callable[[], Awaitable[str | None]]) -> bool:

@@ -1,2 +1,14 @@
 class RollwiseError(Exception):
     """A failure that the user can act on. The command line prints it without a traceback."""
+
+
+class RankLostError(RollwiseError):
+    """A learner process died, hung or fell out of step. The run can restart from a checkpoint."""
+
+    def __init__(self, message: str, trainer: dict[str, object] | None = None) -> None:
+        super().__init__(message)
+        self.trainer = trainer or {}  # settings that would keep it from happening again
+
+
+class StoppedError(Exception):
+    """A signal ended the run, and its progress is saved. Its one argument is the signal."""

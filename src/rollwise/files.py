@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,7 +13,7 @@ _PARTIAL, _REMOVED = ".partial", ".removed"
 @contextlib.contextmanager
 def atomic_folder(target: Path) -> Iterator[Path]:
     """A folder to fill, which becomes `target` once all of it is on disk."""
-    partial = target.with_name(target.name + _PARTIAL)
+    partial = partial_of(target)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
@@ -27,8 +28,27 @@ def atomic_folder(target: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def folder_for_logs(shared: bool) -> Iterator[Path]:
+    """For a command with no run folder. It stays only if the command fails and has left a log.
+
+    Other nodes share the working directory, but not the temporary one.
+    """
+    folder = Path(tempfile.mkdtemp(prefix="rollwise-logs-", dir=Path.cwd() if shared else None))
+    try:
+        yield folder
+        shutil.rmtree(folder)
+    finally:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def partial_of(target: Path) -> Path:
+    return target.with_name(target.name + _PARTIAL)
+
+
 def write_atomically(target: Path, text: str) -> None:
-    partial = target.with_name(target.name + _PARTIAL)
+    partial = partial_of(target)
     partial.write_text(text, encoding="utf-8")
     flush(partial)
     partial.replace(target)

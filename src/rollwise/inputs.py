@@ -1,16 +1,18 @@
-"""A run's prompts and rewards. All that needs no model is checked before torch is imported."""
+"""A run's prompts, rewards and tools. What needs no model is checked before torch is imported."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from rollwise.config import Config
+from rollwise import extras
+from rollwise.config import Config, RewardPart
+from rollwise.data.chat import Chat
 from rollwise.data.prompts import PromptSet
-from rollwise.data.rows import Row, read_rows
+from rollwise.data.store import Rows
+from rollwise.episodes.player import Cast, Player
 from rollwise.errors import RollwiseError
-from rollwise.rewards.function import RewardSpec
+from rollwise.records import Prompt
 from rollwise.rewards.grader import Grader
 from rollwise.teachers.routing import route
 
@@ -20,59 +22,66 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Prompts:
-    train: PromptSet
+    train: Sequence[Prompt]
     held_out: dict[str, PromptSet]  # by name; a lone set has the name ""
-
-    @property
-    def longest(self) -> int:
-        return max(prompts.longest for prompts in (self.train, *self.held_out.values()))
+    longest: int
+    player: Player
 
 
 @dataclass(frozen=True)
 class Inputs:
-    grader: Grader | None
-    eval_grader: Grader | None
-    _rows: dict[Path, list[Row]]
+    train: Rows
+    held_out: dict[str, Rows]
+    cast: Cast
+    grader: Grader
+    eval_grader: Grader
 
     @classmethod
     async def open(cls, config: Config, stack: contextlib.AsyncExitStack) -> Self:
-        rows = {path: read_rows(path) for path in (config.data.train, config.data.eval) if path}
-        for row in rows[config.data.train]:
+        extras.require_for(config)
+        cast, data = Cast(config.episode), config.data
+        train = Rows(data.train, data)
+        held_out = {name: Rows(sources, data) for name, sources in data.eval.items()}
+        for row in train.examples:
             route(config, row.columns, row.where)
 
-        async def grader_for(reward: RewardSpec | None, *paths: Path | None) -> Grader | None:
-            graded = [row for path in paths if path for row in rows[path]]
-            if reward is None:
-                return None
-            return await stack.enter_async_context(Grader(reward, config.grading, graded))
+        async def grader_for(parts: Sequence[RewardPart], *sets: Rows) -> Grader:
+            examples = [row for rows in sets for row in rows.examples]
+            return await stack.enter_async_context(Grader(parts, config.grading, examples))
 
-        shared = None if config.eval.reward else config.data.eval
-        grader = await grader_for(config.reward, config.data.train, shared)
-        return cls(grader, await grader_for(config.eval.reward, config.data.eval) or grader, rows)
+        if not config.eval.reward:
+            grader = await grader_for(config.reward, train, *held_out.values())
+            return cls(train, held_out, cast, grader, grader)
+        eval_grader = await grader_for(config.eval.reward, *held_out.values())
+        grader = await grader_for(config.reward, train) if train else eval_grader
+        return cls(train, held_out, cast, grader, eval_grader)
 
     def prompts(
         self, config: Config, model: "ModelFiles", notify: Callable[[str], None]
     ) -> Prompts:
-        data = config.data
-        sets = {path: self._encode(path, config, model, notify) for path in self._rows}
-        return Prompts(sets[data.train], {"": sets[data.eval]} if data.eval else {})
+        limit, max_tokens = config.data.max_prompt_tokens, config.rollout.max_tokens
+        room = (model.context_length or 2**40) - max_tokens
+        tools = self.cast.toolbox.schemas if self.cast.toolbox else ()
+        chat = Chat(model.tokenizer, config.data, tools)
+        lengths = []
 
-    def _encode(
-        self, path: Path, config: Config, model: "ModelFiles", notify: Callable[[str], None]
-    ) -> PromptSet:
-        rows = self._rows[path]
-        prompts = PromptSet(rows, model.tokenizer, config.data)
-        prompts.check_ids(model.config.vocab_size)
-        if prompts.dropped:
-            notify(
-                f"Dropped {prompts.dropped:,} of the {len(rows):,} prompts in {path}: they are "
-                f"longer than data.max_prompt_tokens ({config.data.max_prompt_tokens})."
-            )
-        context, max_tokens = model.context_length, config.rollout.max_tokens
-        if context and prompts.longest + max_tokens > context:
-            raise RollwiseError(
-                f"the longest prompt in {path} ({prompts.longest} tokens) plus "
-                f"rollout.max_tokens ({max_tokens}) is more than the model's context of {context}; "
-                "lower rollout.max_tokens or data.max_prompt_tokens"
-            )
-        return prompts
+        def fitting(rows: Rows) -> PromptSet:
+            prompts = PromptSet(rows, chat, limit, room, model.config.vocab_size)
+            if prompts.dropped:
+                notify(
+                    f"Dropped {prompts.dropped:,} of the {len(rows):,} prompts in {rows.name}: "
+                    f"they are longer than data.max_prompt_tokens ({limit})."
+                )
+            # An environment's first observation may add to a prompt, up to the limit.
+            lengths.append(limit if self.cast.factory else prompts.longest)
+            if lengths[-1] > room:
+                raise RollwiseError(
+                    f"the longest prompt in {rows.name} ({lengths[-1]} tokens) plus "
+                    f"rollout.max_tokens ({max_tokens}) is more than the model's context of "
+                    f"{model.context_length}; lower rollout.max_tokens or data.max_prompt_tokens"
+                )
+            return prompts
+
+        train = fitting(self.train) if self.train else ()
+        held_out = {name: fitting(rows) for name, rows in self.held_out.items()}
+        return Prompts(train, held_out, max(lengths), Player(config, self.cast, chat, model))

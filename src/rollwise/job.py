@@ -1,13 +1,20 @@
 """The parts of a run, built and wired together."""
 
+import asyncio
 import contextlib
+import math
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rollwise import accelerator, files, resume
+from rollwise import resume
+from rollwise.algorithms.advantages import Estimator
 from rollwise.config import Config
+from rollwise.errors import RollwiseError
 from rollwise.inputs import Inputs
+from rollwise.interrupts import cancelling_on_signals
 from rollwise.learner.checkpoints import Checkpoints
+from rollwise.learner.objective import policy_loss
 from rollwise.model.loading import ModelFiles
 from rollwise.pair import Pair
 from rollwise.records import Result
@@ -15,28 +22,67 @@ from rollwise.report.folder import METRICS, RunFolder
 from rollwise.report.reporter import Reporter
 from rollwise.report.terminal import Terminal
 from rollwise.rollouts import Rollouts
+from rollwise.tasks import uninterrupted
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
-    first_step: int
+    config: Config
     rollouts: Rollouts
+    assign_advantages: Estimator
     pair: Pair
     reporter: Reporter
     folder: RunFolder
-    checkpoints: Checkpoints
-    model_files: ModelFiles
     identity: dict[str, Any]
+    notify: Callable[[str], None]
+    saved_step: int
 
-    def save_checkpoint(self, step: int) -> None:
-        self.checkpoints.save(step, self.pair.learner.optimizer.state(), self.identity)
+    async def save_checkpoint(self) -> None:
+        """Of the last step that is logged, unless the learner has got beyond it."""
+        step, identity = self.reporter.last_step, self.identity
+        if step > self.saved_step:
+            saving = self.pair.ranks.each(lambda rank: rank.save_checkpoint(step, identity))
+            self.saved_step = step if all(await uninterrupted(saving)) else self.saved_step
 
-    def finish(self) -> Result:
-        self.checkpoints.wait()  # so that a folder with a model always has its checkpoint
-        with files.atomic_folder(self.folder.model) as partial:
-            self.model_files.save(self.pair.learner.policy.model, partial)
-        self.rollouts.notify(f"The trained model is in {self.folder.model}")
-        return Result(self.folder.path, self.folder.model, list(self.folder.read(METRICS)))
+    async def check_saving(self) -> None:
+        await self.pair.ranks.each(lambda rank: rank.saver.check())
+
+    async def finish(self) -> Result:
+        ranks, folder = self.pair.ranks, self.folder
+        await ranks.each(
+            lambda rank: rank.saver.wait()
+        )  # so that a model always has its checkpoint
+        await uninterrupted(ranks.each(lambda rank: rank.save_model()))
+        self.notify(f"The trained model is in {folder.model}")
+        adapter = folder.adapter if self.config.lora else None
+        return Result(folder.path, folder.model, list(folder.read(METRICS)), adapter)
+
+    @contextlib.asynccontextmanager
+    async def keeping_progress(self) -> AsyncIterator[None]:
+        """After a signal or a failure, save the steps that were done."""
+        with cancelling_on_signals(self.pair.ranks.interrupt):
+            try:
+                yield
+            except (asyncio.CancelledError, RollwiseError) as ending:
+                rescue = asyncio.create_task(self._rescue(ending))
+                while not rescue.done():
+                    with contextlib.suppress(asyncio.CancelledError):  # it is ending anyway
+                        await asyncio.shield(rescue)
+                raise
+
+    async def _rescue(self, ending: BaseException) -> None:
+        await self.rollouts.close()
+        before = self.saved_step
+        try:
+            await self.save_checkpoint()
+            await self.pair.ranks.each(lambda rank: rank.saver.wait())
+        except RollwiseError as error:
+            if isinstance(ending, asyncio.CancelledError):
+                raise
+            self.notify(f"warning: the last steps are not saved: {error}")
+        else:
+            if self.saved_step > before:
+                self.notify(f"Saved step {self.saved_step}.")
 
 
 async def build(
@@ -46,40 +92,29 @@ async def build(
     terminal: Terminal,
     stack: contextlib.AsyncExitStack,
 ) -> Job:
-    notify = terminal.notice
-    device = accelerator.for_run(config)
-    model_files = ModelFiles.open(config.model)
-    sets = inputs.prompts(config, model_files, notify)
-    prompts, held_out, longest_prompt = sets.train, sets.held_out.get("", ()), sets.longest
+    notify, estimator = terminal.notice, Estimator(config)
+    policy_loss(config.algorithm)  # tries a user's own before anything loads
+    files = ModelFiles.open(config.model, config.trust_remote_code)
+    prompts = inputs.prompts(config, files, notify)
+    if config.epochs:
+        steps = math.ceil(config.epochs * len(prompts.train) / config.rollout.prompts)
+        config = config.model_copy(update={"steps": steps})
 
-    checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
-    stack.callback(checkpoints.wait)
-    identity = resume.identity(config, prompts.fingerprint())
+    checkpoints = Checkpoints(folder.checkpoints)
+    identity = resume.identity(config, inputs.train.fingerprint)
     checkpoint = resume.find_start(config, identity, folder, checkpoints, notify)
-
-    notify(
-        f"Training {config.model} on {len(prompts):,} prompts, "
-        f"in {device.dtype_name} on {device.device}"
-    )
-    pair = Pair(config, model_files, device, longest_prompt, notify, stack)
-    await pair.start(folder.path, checkpoint)
     done = checkpoint.step if checkpoint else 0
+    notify(f"Training for {config.steps:,} steps on {len(prompts.train):,} prompts")
+    if checkpoint:
+        notify(f"Resuming from {checkpoint.folder}")
+    reporter = stack.enter_context(Reporter(config, folder, terminal, files.tokenizer, done))
+    pair = Pair(config, files, prompts.longest, notify, stack)
+    await pair.start(folder.path, checkpoint)
 
     checkpoints.set_aside_after(done)
     if folder.rewind(done if checkpoint else -1) and not checkpoint:
         notify("No checkpoint here, so starting at step 1. Earlier logs are in discarded-*.jsonl.")
     folder.write_config(config.resolved())
-    rollouts = Rollouts(
-        config,
-        prompts,
-        held_out,
-        model_files.tokenizer,
-        pair.engine,
-        pair.teachers,
-        inputs.grader,
-        inputs.eval_grader,
-        notify,
-    )
+    rollouts = Rollouts(config, inputs, prompts, pair, notify)
     stack.push_async_callback(rollouts.close)
-    reporter = stack.enter_context(Reporter(config, folder, terminal, model_files.tokenizer))
-    return Job(done + 1, rollouts, pair, reporter, folder, checkpoints, model_files, identity)
+    return Job(config, rollouts, estimator, pair, reporter, folder, identity, notify, done)

@@ -3,46 +3,45 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from rollwise.algorithms.advantages import group_advantages
-from rollwise.config import Config
-from rollwise.records import Group, Metrics, Result
-from rollwise.startup import start
+from rollwise.records import Metrics, Result
+
+if TYPE_CHECKING:
+    from rollwise.job import Job
 
 
-async def run(config: Config) -> Result:
-    async with start(config) as job:
-        rollouts, pair, reporter = job.rollouts, job.pair, job.reporter
+async def train(job: "Job") -> Result:
+    config, rollouts, pair, reporter = job.config, job.rollouts, job.pair, job.reporter
 
-        if config.data.eval and job.first_step == 1:
-            reporter.baseline(await rollouts.for_evaluation())
+    def evaluates(step: int) -> bool:
+        return bool(config.data.eval) and (
+            step == 0 or _is_due(step, config.eval.every, config.steps)
+        )
 
-        for step in range(job.first_step, config.steps + 1):
-            metrics: Metrics = {}
-            with _timed(metrics, "step_s"):
-                with _timed(metrics, "rollout_s"):
-                    groups = await rollouts.for_step(step)
-                with _timed(metrics, "train_s"):
-                    _assign_advantages(groups)
-                    metrics |= await pair.train(groups, step)
-                with _timed(metrics, "sync_s"):
-                    await pair.sync(version=step)
+    done = reporter.last_step
+    if evaluates(done) and not reporter.has_evaluated():  # before training, or one cut short
+        reporter.add_evaluation(await rollouts.for_evaluation(done))
 
-            if config.data.eval and _is_due(step, config.eval.every, config.steps):
-                metrics |= reporter.evaluation(step, await rollouts.for_evaluation())
+    for step in range(done + 1, config.steps + 1):
+        metrics: Metrics = {}
+        with _timed(metrics, "rollout_s"):
+            groups = await rollouts.for_step(step)
+        with _timed(metrics, "train_s"):
+            job.assign_advantages(groups)
+            metrics |= await pair.train(groups, step)
+        try:
+            with _timed(metrics, "sync_s"):
+                await pair.engine.sync()
+            if evaluates(step):
+                metrics |= reporter.evaluation(step, await rollouts.for_evaluation(step))
+        finally:  # the step is taken, so it is logged, and can be saved, whatever follows
             reporter.step(step, groups, metrics)
-            if _is_due(step, config.checkpoint.every, config.steps):
-                job.save_checkpoint(step)
-            job.checkpoints.check()
+        if _is_due(step, config.checkpoint.every, config.steps):
+            await job.save_checkpoint()
+        await job.check_saving()
 
-        return job.finish()
-
-
-def _assign_advantages(groups: list[Group]) -> None:
-    for group in groups:
-        advantages = group_advantages([sample.reward for sample in group.samples])
-        for sample, advantage in zip(group.samples, advantages, strict=True):
-            sample.advantage = advantage
+    return await job.finish()
 
 
 def _is_due(step: int, every: int, last: int) -> bool:
@@ -53,4 +52,6 @@ def _is_due(step: int, every: int, last: int) -> bool:
 def _timed(metrics: Metrics, name: str) -> Iterator[None]:
     began = time.perf_counter()
     yield
-    metrics[name] = round(time.perf_counter() - began, 4)
+    seconds = time.perf_counter() - began
+    metrics[name] = round(seconds, 4)
+    metrics["step_s"] = round(seconds + (metrics.pop("step_s", 0) or 0), 4)

@@ -2,7 +2,7 @@
 
 import shutil
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from rollwise.accelerator import GIB, Accelerator
 from rollwise.config import Config, EngineConfig
@@ -20,7 +20,7 @@ class Placement:
 
     replicas: list[list[str]]
     teachers: dict[str, list[str]]
-    shares_device: bool  # whether the first replica is on the learner's device
+    shares_device: bool  # whether a replica is on a device of the learner
 
 
 @dataclass(frozen=True)
@@ -29,33 +29,58 @@ class MemoryShare:
     sleeps: bool
 
 
+@dataclass(frozen=True)
+class Demand:
+    """The devices of each part."""
+
+    ranks: int
+    replicas: list[int]
+    teachers: dict[str, int]
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        engine = config.engine
+        replicas = engine.dp if engine.kind == "vllm" and not engine.url else 0
+        teachers = {
+            name: teacher.tp * passed_parallelism(teacher.args)
+            for name, teacher in config.guides().items()
+            if teacher.kind == "vllm" and not teacher.url
+        }
+        each = engine.tp * passed_parallelism(engine.args)
+        return cls(config.trainer.ranks, [each] * replicas, teachers)
+
+    @property
+    def total(self) -> int:
+        return self.ranks + sum(self.replicas) + sum(self.teachers.values())
+
+    def check(self, devices: int, owner: str) -> int:
+        """The fewest devices that will do: ranks can share the engine's, but no teacher's."""
+        needed = max(self.ranks, sum(self.replicas)) + sum(self.teachers.values())
+        if needed > devices:
+            parts = [f"{self.ranks} for the learner"]
+            if self.replicas:
+                engine = f"{len(self.replicas)} replicas x {self.replicas[0]} for the engine"
+                parts = [f"{engine} (which {parts[0]} can share)"]
+            parts += [f"{count} for {name}" for name, count in self.teachers.items()]
+            raise RollwiseError(
+                f"this run needs {needed} devices, and {owner} {devices}: {' + '.join(parts)}"
+            )
+        return needed
+
+
 def place(config: Config, accelerator: Accelerator) -> Placement:
-    """The engine shares the learner's device if it has to. A launched teacher never does."""
-    engine = config.engine
-    replicas = engine.dp if engine.kind == "vllm" and not engine.url else 0
-    each = engine.tp * passed_parallelism(engine.args)
-    teachers = {
-        name: teacher.tp * passed_parallelism(teacher.args)
-        for name, teacher in config.guides().items()
-        if teacher.kind == "vllm" and not teacher.url
-    }
+    """On this machine, for one rank. The engine shares the learner's device only if it has to."""
+    demand = Demand.of(config)
     if accelerator.is_cpu:
-        return Placement([[] for _ in range(replicas)], {name: [] for name in teachers}, True)
+        return Placement([[] for _ in demand.replicas], {n: [] for n in demand.teachers}, True)
     devices = accelerator.visible_devices()
-    needed = max(1, replicas * each) + sum(teachers.values())
-    if needed > len(devices):
-        first = f"{replicas} replicas x {each} for the engine, with the learner on one of them"
-        parts = [first if replicas else "1 for the learner"]
-        parts += [f"{count} for {name}" for name, count in teachers.items()]
-        raise RollwiseError(
-            f"this run needs {needed} devices, and {len(devices)} are visible: {' + '.join(parts)}"
-        )
-    for_teachers = {name: [devices.pop() for _ in range(n)][::-1] for name, n in teachers.items()}
-    shares = replicas * each == len(devices)
-    pool = devices if shares else devices[1:]
-    return Placement(
-        [pool[i * each : (i + 1) * each] for i in range(replicas)], for_teachers, shares
-    )
+    demand.check(len(devices), "it sees")
+    teachers = {
+        name: [devices.pop() for _ in range(n)][::-1] for name, n in demand.teachers.items()
+    }
+    shares = sum(demand.replicas) == len(devices)
+    pool = iter(devices if shares else devices[1:])
+    return Placement([[next(pool) for _ in range(n)] for n in demand.replicas], teachers, shares)
 
 
 def check_launchable(section: str, command: tuple[str, ...], tp: int, model_config: Any) -> None:

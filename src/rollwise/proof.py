@@ -2,34 +2,28 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator, Set
+from collections.abc import AsyncIterator
 
 import torch
 from torch import Tensor
 
 from rollwise.engines.vllm.engine import VllmEngine
 from rollwise.errors import RollwiseError
-from rollwise.learner.learner import Learner
+from rollwise.learner.sharding import local
+from rollwise.rank import Rank, Ranks
 
 PROBE_TOKENS = 32
 CLEAR_MARGIN = 5  # an engine must be this many times nearer to new weights than old ones are
+TABLES, LAYERS = "embedding and output head", "layers"
 
 
-async def prove_sync(engine: VllmEngine, learner: Learner, version: int) -> None:
+async def prove_sync(engine: VllmEngine, ranks: Ranks) -> None:
     """Plant two large changes in turn, see vLLM follow each, and leave it on the true weights."""
-    tokens, tables = _probe(learner), vocabulary_tables(learner)
-    matrices = {
-        parameter for parameter in learner.policy.parameters() if parameter.ndim > 1
-    } - tables
-    plants: dict[str, tuple[Set[Tensor], Callable[[Tensor], Tensor]]] = {
-        "embedding and output head": (tables, lambda weight: weight.flip(0)),
-        "layers": (matrices, lambda weight: weight / 2),
-    }
-    true = learner.policy.logprobs(tokens)
-    for part, (parameters, change) in plants.items():
-        with planted(parameters, change):
-            expected = learner.policy.logprobs(tokens)
-            await engine.load_weights(learner.weights(), version)
+    tokens, true = await _probe(ranks)
+    for part in (TABLES, LAYERS):
+        async with planted(ranks, part):
+            _, expected = await _probe(ranks)
+            await engine.sync()
         shift = float((expected - true).abs().mean())
         for server, gap in await _gaps(engine, tokens, expected):
             if not gap <= shift / CLEAR_MARGIN:
@@ -37,22 +31,18 @@ async def prove_sync(engine: VllmEngine, learner: Learner, version: int) -> None
                     f"{server} does not follow a weight sync. A planted change to the {part} "
                     f"moved log-probabilities by {shift:.3g}, and it is {gap:.3g} from the result"
                 )
-    await engine.load_weights(learner.weights(), version)
-    await check_parity(engine, learner)
+    await engine.sync()
+    await check_parity(engine, ranks)
 
 
-async def check_parity(engine: VllmEngine, learner: Learner) -> float:
-    """The largest mean gap between the learner and any copy of the model in the engine."""
-    tokens = _probe(learner)
-    server, gap = max(
-        await _gaps(engine, tokens, learner.policy.logprobs(tokens)), key=lambda g: g[1]
-    )
-    if not gap <= learner.max_logprob_gap:
-        raise RollwiseError(
-            f"{server} disagrees with the learner after a weight sync: log-probabilities differ "
-            f"by {gap:.3g} per token, and the limit is {learner.max_logprob_gap:g}"
-        )
-    return gap
+async def check_parity(engine: VllmEngine, ranks: Ranks) -> None:
+    limit = await ranks.one(lambda rank: rank.learner.max_logprob_gap)
+    for server, gap in await _gaps(engine, *await _probe(ranks)):
+        if not gap <= limit:
+            raise RollwiseError(
+                f"{server} disagrees with the learner after a weight sync: log-probabilities "
+                f"differ by {gap:.3g} per token, and the limit is {limit:g}"
+            )
 
 
 class ProbeWatch:
@@ -62,14 +52,14 @@ class ProbeWatch:
     its weights change.
     """
 
-    def __init__(self, engine: VllmEngine, learner: Learner) -> None:
-        self._engine, self._learner = engine, learner
+    def __init__(self, engine: VllmEngine, ranks: Ranks) -> None:
+        self._engine, self._ranks = engine, ranks
         self._before: tuple[Tensor, list[tuple[str, list[float]]]] | None = None
 
     async def check(self) -> None:
-        await check_parity(self._engine, self._learner)
-        tokens = _probe(self._learner)
-        ours, theirs = self._learner.policy.logprobs(tokens), await self._engine.score(tokens)
+        await check_parity(self._engine, self._ranks)
+        tokens, ours = await _probe(self._ranks)
+        theirs = await self._engine.score(tokens)
         if self._before and (ours != self._before[0]).float().mean() > 0.5:
             for (server, now), (_, before) in zip(theirs, self._before[1], strict=True):
                 if now == before:
@@ -77,28 +67,40 @@ class ProbeWatch:
         self._before = ours, theirs
 
 
-def vocabulary_tables(learner: Learner) -> set[Tensor]:
-    model = learner.policy.model
-    return {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+@contextlib.asynccontextmanager
+async def planted(ranks: Ranks, part: str) -> AsyncIterator[None]:
+    """A large change, which each rank makes and undoes in its own shard, with no copy."""
+    await ranks.each(lambda rank: _plant(rank, part, 0.5))
+    try:
+        yield
+    finally:
+        await ranks.each(lambda rank: _plant(rank, part, 2.0))
 
 
-def _probe(learner: Learner) -> list[int]:
-    vocabulary = learner.policy.model.get_input_embeddings().weight.shape[0]
-    return random.Random(0).choices(range(min(vocabulary, 1000)), k=PROBE_TOKENS)
+@torch.no_grad()
+def _plant(rank: Rank, part: str, factor: float) -> None:
+    model = rank.learner.policy.model
+    tables = {id(model.get_input_embeddings().weight), id(model.get_output_embeddings().weight)}
+    for parameter in model.parameters():
+        shard, is_table = local(parameter), id(parameter) in tables
+        if is_table and part == TABLES:
+            shard.copy_(shard.flip(-1))
+        elif not is_table and part == LAYERS and shard.ndim > 1:
+            shard.mul_(factor)
+
+
+async def _probe(ranks: Ranks) -> tuple[list[int], Tensor]:
+    """Some tokens, and the learner's log-probabilities of them."""
+
+    def score(rank: Rank) -> tuple[list[int], Tensor]:
+        policy = rank.learner.policy
+        vocabulary = policy.model.get_input_embeddings().weight.shape[0]
+        tokens = random.Random(0).choices(range(min(vocabulary, 1000)), k=PROBE_TOKENS)
+        return tokens, policy.logprobs(tokens)
+
+    return (await ranks.each(score))[0]
 
 
 async def _gaps(engine: VllmEngine, tokens: list[int], expected: Tensor) -> list[tuple[str, float]]:
     scores = await engine.score(tokens)
     return [(name, float((torch.tensor(one) - expected).abs().mean())) for name, one in scores]
-
-
-@contextlib.contextmanager
-def planted(parameters: Set[Tensor], change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    originals = {parameter: parameter.data for parameter in parameters}
-    try:
-        for parameter in parameters:
-            parameter.data = change(parameter.data)
-        yield
-    finally:
-        for parameter, original in originals.items():
-            parameter.data = original

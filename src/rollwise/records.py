@@ -1,5 +1,6 @@
 """The plain data that travels between the parts of a run."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,14 +43,25 @@ class Sample:
     logprobs: list[float] = field(default_factory=list)  # the sampler's
     loss_mask: list[bool] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)  # updates that the sampler's weights had seen
-    finish: Literal["stop", "length"] | None = None
+    finish: Literal["stop", "length", "turns", "time"] | None = None  # the last three are limits
     text: str = ""  # for rewards and people; never encoded again
     messages: Messages = field(default_factory=list)  # an episode's turns, after the prompt
     rewards: dict[str, float | None] = field(default_factory=dict)  # the parts, before weighting
     reward: float | None = None
+    failure: str | None = None  # of a reward function
+    counts: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # episodes'
     advantage: float = 0.0
+    ignored: bool = False  # left out of the loss, and of the counts that average it
+    routes: "np.ndarray | None" = None  # experts, [prompt + tokens - 1, layers, k]
     scores: dict[str, Scores] = field(default_factory=dict)  # by teacher
     divergences: list[float] = field(default_factory=list)  # per token, if the group is logged
+    # The learner's own notes: each token's share of the loss, and its scores before any update.
+    weight: float = 0.0
+    old_logprobs: "np.ndarray | None" = None
+
+    @property
+    def own_tokens(self) -> int:
+        return sum(self.loss_mask)
 
     def extend(self, token_ids: list[int], logprobs: list[float], version: int) -> None:
         """Append tokens that the model sampled."""
@@ -57,6 +69,29 @@ class Sample:
         self.logprobs += logprobs
         self.loss_mask += [True] * len(token_ids)
         self.versions += [version] * len(token_ids)
+
+    @property
+    def routed_tokens(self) -> int:
+        return 0 if self.routes is None else len(self.routes)
+
+    def add_routes(self, routes: "np.ndarray") -> None:
+        import numpy as np
+
+        self.routes = routes if self.routes is None else np.concatenate([self.routes, routes])
+
+    def observe(self, token_ids: list[int]) -> None:
+        """Append tokens that the model only reads, and let it go on."""
+        self.token_ids += token_ids
+        self.logprobs += [0.0] * len(token_ids)
+        self.loss_mask += [False] * len(token_ids)
+        self.versions += self.versions[-1:] * len(token_ids)
+        self.finish = None
+
+    def turn_start(self) -> int:
+        """Where the model's latest turn begins."""
+        if all(self.loss_mask):
+            return 0
+        return len(self.loss_mask) - self.loss_mask[::-1].index(False)
 
 
 def unfinished(samples: Iterable[Sample], max_tokens: int) -> list[Sample]:
@@ -73,6 +108,11 @@ class Group:
     samples: list[Sample]
     teachers: tuple[str, ...] = ()  # whose guidance applies, the reference included
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether its rewards do not tell its samples apart."""
+        return len({sample.reward for sample in self.samples} - {None}) < 2
+
     def with_samples(self, samples: list[Sample]) -> "Group":
         return Group(self.prompt, samples, self.teachers)
 
@@ -82,3 +122,4 @@ class Result:
     output: Path  # the run folder
     model: Path  # the trained model, for `from_pretrained` or `vllm serve`
     metrics: list[Metrics]  # the lines of metrics.jsonl
+    adapter: Path | None = None  # with LoRA, for peft; `model` then has it merged in

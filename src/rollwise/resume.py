@@ -9,9 +9,9 @@ from rollwise.learner.checkpoints import Checkpoint, Checkpoints
 from rollwise.report.folder import RunFolder
 
 # Changing one of these changes what is learned. The rest say how long, where and how fast.
-DEFINING = ("model", "reward", "seed", "data", "rollout", "optim")
+DEFINING = ("model", "reward", "seed", "data", "rollout", "episode", "algorithm", "lora", "optim")
 DEFINING_FOR_TEACHERS = ("model", "weight", "chosen_mode", "divergence", "top_k")
-MOVABLE = ("data.train", "data.eval")  # the training prompts are compared by content
+MOVABLE = ("data.train", "data.eval", "episode.timeout")  # the prompts are compared by content
 PROMPTS = "the training prompts"
 
 
@@ -19,7 +19,7 @@ def identity(config: Config, prompts_fingerprint: str) -> dict[str, Any]:
     settings = flatten(
         {name: value for name, value in config.resolved().items() if name in DEFINING}
     )
-    kept = {key: value for key, value in settings.items() if key not in MOVABLE}
+    kept = {key: value for key, value in settings.items() if not key.startswith(MOVABLE)}
     for name, guide in config.guides().items():  # a server may move, so its URL is left out
         kept |= {f"{name}.{key}": getattr(guide, key) for key in DEFINING_FOR_TEACHERS}
     return kept | {PROMPTS: prompts_fingerprint[:16]}
@@ -42,8 +42,7 @@ def find_start(
             )
         return None
     # A setting that is newer than the checkpoint was, in effect, at its default.
-    bare = Config(model=config.model, reward="math", data={"train": config.data.train})
-    was = {k: v for k, v in identity(bare, "").items() if k != "reward"} | checkpoint.run
+    was = identity(Config(model=config.model), "") | checkpoint.run
     changes = [
         f"  {key}: was {was.get(key)!r}, now {run.get(key)!r}"
         for key in sorted(was.keys() | run.keys())

@@ -1,32 +1,32 @@
 """Prompts to scored groups. Each group is scored as it finishes, while the rest generate."""
 
 import asyncio
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
 from rollwise.config import Config
-from rollwise.data.order import prompt_index, sample_seeds
-from rollwise.engines import Engine
-from rollwise.errors import RollwiseError
+from rollwise.data.order import EVALUATION, prompt_index, sample_seeds
+from rollwise.inputs import Inputs, Prompts
+from rollwise.pair import Pair
 from rollwise.records import Group, Prompt, Sample
-from rollwise.rewards.grader import Grader
+from rollwise.rewards.grader import Grader, check_failures
 from rollwise.tasks import gather
-from rollwise.teachers.panel import Panel
+
+EVAL_GROUPS_AT_ONCE = 1024
 
 
-@dataclass(frozen=True)
 class Rollouts:
-    config: Config
-    prompts: Sequence[Prompt]
-    held_out: Sequence[Prompt]
-    tokenizer: Any
-    engine: Engine
-    teachers: Panel
-    grader: Grader | None
-    eval_grader: Grader | None
-    notify: Callable[[str], None]
-    _started: dict[int, asyncio.Task[list[Group]]] = field(default_factory=dict)
+    def __init__(
+        self,
+        config: Config,
+        inputs: Inputs,
+        prompts: Prompts,
+        pair: Pair,
+        notify: Callable[[str], None],
+    ) -> None:
+        self._config, self._inputs, self._prompts = config, inputs, prompts
+        self._pair, self._notify = pair, notify
+        self._started: dict[int, asyncio.Task[list[Group]]] = {}
 
     async def for_step(self, step: int) -> list[Group]:
         """Call it once the engine has the weights of the step before.
@@ -34,58 +34,70 @@ class Rollouts:
         That is also when the batch `max_lag` steps ahead begins, which is what bounds the lag.
         A batch's prompts follow from its step alone, so a resumed run skips and repeats none.
         """
-        last = min(step + self.config.rollout.max_lag, self.config.steps)
+        last = min(step + self._config.rollout.max_lag, self._config.steps)
         for ahead in range(step + len(self._started), last + 1):
-            self._started[ahead] = asyncio.create_task(self._roll_out(ahead))
+            self._started[ahead] = asyncio.create_task(self._batch(ahead))
         return await self._started.pop(step)
+
+    async def for_evaluation(self, step: int) -> dict[str, list[Group]]:
+        """The seeds are the same at every step, so that a change comes from the model."""
+        config, count = self._config, self._config.eval.samples
+        temperature = config.eval.temperature
+        if temperature is None:
+            temperature = 0.0 if count == 1 else config.rollout.temperature
+        sets = {}
+        for name, prompts in self._prompts.held_out.items():
+            groups = [self._group(p, place, count, EVALUATION) for place, p in enumerate(prompts)]
+            await self._complete(groups, temperature, self._inputs.eval_grader, step)
+            sets[name] = groups
+        return sets
 
     async def close(self) -> None:
         for task in self._started.values():
             task.cancel()
         await asyncio.gather(*self._started.values(), return_exceptions=True)
 
-    async def _roll_out(self, step: int) -> list[Group]:
-        rollout, seed = self.config.rollout, self.config.seed
-        groups = [
-            Group(
-                self.prompts[prompt_index(seed, place, len(self.prompts))],
-                [Sample(sample_seed) for sample_seed in sample_seeds(seed, place, rollout.samples)],
-            )
-            for place in range((step - 1) * rollout.prompts, step * rollout.prompts)
-        ]
-        for group in groups:
-            group.teachers = self.teachers.names_for(group.prompt.columns)
-        return await self._complete(groups, rollout.temperature, self.grader)
-
-    async def for_evaluation(self) -> dict[str, list[Group]]:
-        """One greedy response to each held-out prompt."""
-        groups = [Group(prompt, [Sample(0)]) for prompt in self.held_out]
-        return {"": await self._complete(groups, 0.0, self.eval_grader)}
-
-    async def _complete(
-        self, groups: list[Group], temperature: float, grader: Grader | None
-    ) -> list[Group]:
-        failures = await gather(self._complete_one(group, temperature, grader) for group in groups)
-        if errors := [error for of_group in failures for error in of_group]:
-            samples = sum(len(group.samples) for group in groups)
-            message = f"the reward failed on {len(errors)} of {samples} samples. The first time:"
-            if len(errors) > samples / 2:
-                raise RollwiseError(f"{message}\n{errors[0]}")
-            self.notify(f"warning: {message}\n{errors[0]}")
+    async def _batch(self, step: int) -> list[Group]:
+        wanted, rounds = self._config.rollout.prompts, self._config.algorithm.resample
+        groups = await self._draw(step, wanted, stream=0)
+        if not rounds:
+            return groups
+        for stream in range(1, rounds + 1):
+            if (found := sum(not group.is_flat for group in groups)) < wanted:
+                likely_enough = math.ceil((wanted - found) * len(groups) / max(found, 1))
+                groups += await self._draw(step, min(wanted, likely_enough), stream)
+        groups.sort(key=lambda group: group.is_flat)
+        for place, group in enumerate(groups):  # the others still count in the metrics
+            for sample in group.samples:
+                sample.ignored = group.is_flat or place >= wanted
         return groups
 
-    async def _complete_one(
-        self, group: Group, temperature: float, grader: Grader | None
-    ) -> list[str]:
-        """Returns the errors of the reward."""
-        max_tokens = self.config.rollout.max_tokens
-        await self.engine.generate(group.prompt.token_ids, group.samples, max_tokens, temperature)
-        for sample in group.samples:
-            # An EOS id need not be one of the tokenizer's special tokens.
-            ids = sample.token_ids[:-1] if sample.finish == "stop" else sample.token_ids
-            sample.text = self.tokenizer.decode(
-                ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-            )
-        scorers = [scorer for scorer in (grader, self.teachers) if scorer]
-        outcomes = await gather(scorer.score(group) for scorer in scorers)
-        return [error for errors in outcomes for error in errors or ()]
+    async def _draw(self, step: int, count: int, stream: int) -> list[Group]:
+        config, prompts = self._config, self._prompts.train
+        first, groups = (step - 1) * config.rollout.prompts, []
+        for place in range(first, first + count):
+            prompt = prompts[prompt_index(config.seed, place, len(prompts), stream)]
+            groups.append(self._group(prompt, place, config.rollout.samples, stream))
+            groups[-1].teachers = self._pair.teachers.names_for(prompt.columns)
+        await self._complete(groups, config.rollout.temperature, self._inputs.grader, step - 1)
+        return groups
+
+    def _group(self, prompt: Prompt, place: int, samples: int, stream: int) -> Group:
+        return Group(
+            prompt, list(map(Sample, sample_seeds(self._config.seed, place, samples, stream)))
+        )
+
+    async def _complete(
+        self, groups: Sequence[Group], temperature: float, grader: Grader, steps_done: int
+    ) -> None:
+        room = asyncio.Semaphore(max(EVAL_GROUPS_AT_ONCE, self._config.rollout.prompts))
+
+        async def one(group: Group) -> None:
+            async with room:
+                await self._prompts.player.play(self._pair.engine, group, temperature)
+                progress = (steps_done, self._config.steps)
+                await gather([grader.score(group, progress), self._pair.teachers.score(group)])
+
+        await gather(map(one, groups))
+        if warning := check_failures([sample for group in groups for sample in group.samples]):
+            self._notify(warning)

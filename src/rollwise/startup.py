@@ -1,11 +1,16 @@
-"""Starting a run. What can be wrong without a model is checked before torch is even imported."""
+"""Starting a run, and starting it again when it loses a rank.
+
+What can be wrong without a model is checked before torch is even imported.
+"""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from rollwise.config import Config
+from rollwise.errors import RankLostError
 from rollwise.inputs import Inputs
+from rollwise.records import Result
 from rollwise.report.folder import RunFolder
 from rollwise.report.terminal import Terminal
 
@@ -13,13 +18,29 @@ if TYPE_CHECKING:
     from rollwise.job import Job
 
 
-@contextlib.asynccontextmanager
-async def start(config: Config) -> AsyncIterator["Job"]:
-    async with contextlib.AsyncExitStack() as stack:
-        inputs = await Inputs.open(config, stack)
-        folder = stack.enter_context(RunFolder(config.output))
-        terminal = stack.enter_context(Terminal(config.steps))
+async def supervise(config: Config, work: Callable[["Job"], Awaitable[Result]]) -> Result:
+    config.check_for_training()
+    async with contextlib.AsyncExitStack() as lasting:
+        inputs = await Inputs.open(config, lasting)
+        folder = lasting.enter_context(RunFolder(config.output))
+        terminal = lasting.enter_context(Terminal())
+        if config.uses_ray:
+            from rollwise.cluster.session import connect
 
+            lasting.enter_context(connect(config))
         from rollwise.job import build
 
-        yield await build(config, inputs, folder, terminal, stack)
+        for restarts_left in range(config.trainer.restarts, -1, -1):
+            try:
+                async with contextlib.AsyncExitStack() as stack:
+                    job = await build(config, inputs, folder, terminal, stack)
+                    async with job.keeping_progress():
+                        return await work(job)
+            except RankLostError as error:
+                if not restarts_left:
+                    raise
+                changes = "".join(f", with {key} = {value}" for key, value in error.trainer.items())
+                terminal.notice(f"warning: {error}\nRestarting from the last checkpoint{changes}.")
+                trainer = config.trainer.model_copy(update=error.trainer)
+                config = config.model_copy(update={"trainer": trainer})
+    raise AssertionError("the last try returns or raises")

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import inspect
 import threading
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
@@ -19,6 +20,26 @@ async def gather(work: Iterable[Awaitable[T]]) -> list[T]:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         raise
+
+
+async def uninterrupted(work: Awaitable[T], on_cancel: Callable[[], None] = lambda: None) -> T:
+    """Finish `work` even if cancelled meanwhile. That then takes effect at the next `await`."""
+    task, caller, cancelled = asyncio.ensure_future(work), asyncio.current_task(), False
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            cancelled = True
+            on_cancel()
+    result = task.result()
+    if cancelled and caller:
+        caller.uncancel()
+        caller.cancel()
+    return result
+
+
+async def awaited(result: Any) -> Any:
+    return await result if inspect.isawaitable(result) else result
 
 
 async def in_thread(function: Callable[..., T], *args: Any) -> T:

@@ -1,12 +1,20 @@
 """Rewards to advantages."""
 
+import math
 import statistics
 from collections.abc import Sequence
 
+from rollwise import user_code
+from rollwise.config import Config
+from rollwise.config.algorithm import ADVANTAGES
+from rollwise.errors import RollwiseError
+from rollwise.records import Group, Sample
+
 EPSILON = 1e-6
+Rewards = Sequence[float | None]
 
 
-def group_advantages(rewards: Sequence[float | None], normalise: bool = True) -> list[float]:
+def group_advantages(rewards: Rewards, normalise: bool = True) -> list[float]:
     """Each reward less its group's mean, over the group's sample standard deviation.
 
     An unscored sample gets 0 and stays out of both. `statistics` sums exactly, so equal rewards
@@ -18,3 +26,60 @@ def group_advantages(rewards: Sequence[float | None], normalise: bool = True) ->
     mean = statistics.mean(scored)
     spread = statistics.stdev(scored) + EPSILON if normalise else 1.0
     return [0.0 if reward is None else (reward - mean) / spread for reward in rewards]
+
+
+def leave_one_out(rewards: Rewards) -> list[float]:
+    """Each reward less the mean of the others."""
+    count = sum(reward is not None for reward in rewards)
+    return [x * count / max(1, count - 1) for x in group_advantages(rewards, normalise=False)]
+
+
+def length_penalty(length: int, max_tokens: int, share: float) -> float:
+    """DAPO's: 0 up to the last `share` of `max_tokens`, and from there falling to -1."""
+    return min(0.0, (max_tokens - length) / (share * max_tokens) - 1) if share else 0.0
+
+
+class Estimator:
+    """Sets the advantages of a step's samples, and marks those that the loss ignores."""
+
+    def __init__(self, config: Config) -> None:
+        self._algorithm, self._max_tokens = config.algorithm, config.rollout.max_tokens
+        named = config.algorithm.advantage
+        self._own = None if named in ADVANTAGES else user_code.find(named)
+
+    def __call__(self, groups: Sequence[Group]) -> None:
+        groups = [group for group in groups if not all(s.ignored for s in group.samples)]
+        rewards = [[self._shaped(sample) for sample in group.samples] for group in groups]
+        advantages = self._ask_user(rewards, groups) if self._own else self._built_in(rewards)
+        samples = [sample for group in groups for sample in group.samples]
+        for sample, advantage in zip(samples, advantages, strict=True):
+            sample.advantage = advantage
+            sample.ignored = self._algorithm.mask_truncated and sample.finish != "stop"
+
+    def _shaped(self, sample: Sample) -> float | None:
+        if sample.reward is None:
+            return None
+        share = self._algorithm.length_penalty
+        return sample.reward + length_penalty(len(sample.token_ids), self._max_tokens, share)
+
+    def _built_in(self, rewards: Sequence[Rewards]) -> list[float]:
+        match self._algorithm.advantage:
+            case "batch":
+                return group_advantages([reward for group in rewards for reward in group])
+            case "leave_one_out":
+                return [x for group in rewards for x in leave_one_out(group)]
+            case kind:
+                return [x for group in rewards for x in group_advantages(group, kind == "group")]
+
+    def _ask_user(self, rewards: Sequence[Rewards], groups: Sequence[Group]) -> list[float]:
+        assert self._own
+        with user_code.blamed("algorithm.advantage"):
+            arguments = user_code.accepted(self._own, {"rewards": rewards, "groups": groups})
+            result = [[float(x) for x in group] for group in self._own(**arguments)]
+        flat = [x for group in result for x in group]
+        if list(map(len, result)) != list(map(len, rewards)) or not all(map(math.isfinite, flat)):
+            raise RollwiseError(
+                "algorithm.advantage must return a list for each group, with a finite number for "
+                f"each sample; it returned {result!r:.200}"
+            )
+        return flat

@@ -28,9 +28,13 @@ class Cut:
 
 
 def score_tokens(
-    logits: Tensor, tokens: Tensor, temperature: float, floor: Tensor | None
+    logits: Tensor,
+    tokens: Tensor,
+    temperature: float,
+    floor: Tensor | None,
+    entropy_gradient: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Each token's log-probability and each row's detached entropy, from [rows, vocabulary].
+    """Each token's log-probability and each row's entropy, from [rows, vocabulary].
 
     The sampled token is kept even below the floor, where rounding may have put it.
     """
@@ -40,7 +44,7 @@ def score_tokens(
     kept = scaled if floor is None else scaled.masked_fill((logits < floor) & ~chosen, -torch.inf)
     normaliser = kept.logsumexp(-1)
     logprobs = torch.where(chosen, scaled, 0.0).sum(-1) - normaliser
-    with torch.no_grad():
+    with torch.set_grad_enabled(entropy_gradient):
         surprise = (normaliser[:, None] - kept).clamp(max=1e4)  # 0 * inf would be NaN
         entropy = ((-surprise).exp() * surprise).sum(-1)
     return logprobs, entropy

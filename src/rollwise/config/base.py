@@ -1,5 +1,7 @@
 """What all sections of a config share."""
 
+import functools
+import re
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -17,14 +19,24 @@ def _check_url(url: str) -> str:
     return url
 
 
+def refuse_secret(name: str) -> None:
+    if re.fullmatch(
+        r"(?i)[\w-]*(api[-_]?key|secret|password|(hf|hub|auth|access|api|bearer)[-_]token)", name
+    ):
+        raise ValueError(f"{name} would be written to config.toml; keep it in the environment")
+
+
 def name_of(function: str | Callable[..., Any]) -> str:
     if isinstance(function, str):
         return function
+    while isinstance(function, functools.partial):
+        function = function.func
     named = function if hasattr(function, "__qualname__") else type(function)
     return f"{named.__module__}:{named.__qualname__}"
 
 
 split_words = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
+one_or_more = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 Words = Annotated[tuple[str, ...], split_words]
 Url = Annotated[str, AfterValidator(_check_url)]
 # A callable, or where to find one.

@@ -1,18 +1,73 @@
 """The settings of the prompt files."""
 
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, PlainSerializer, PlainValidator
 
 from rollwise.config.base import Section
 
 
+@dataclass(frozen=True, repr=False)
+class InMemory:
+    """Rows that were passed from Python."""
+
+    records: Iterable[Any]
+
+    def __repr__(self) -> str:
+        return "rows in memory"
+
+
+Source = str | InMemory
+
+
+def _sources(given: Any) -> tuple[Source, ...]:
+    if isinstance(given, str | Path):
+        return (str(given),)
+    if isinstance(given, Mapping) or not isinstance(given, Iterable):
+        raise ValueError("must be a file, a list of files, or from Python a list of rows")
+    if isinstance(given, list | tuple) and all(isinstance(x, str | Path | InMemory) for x in given):
+        return tuple(x if isinstance(x, InMemory) else str(x) for x in given)
+    return (InMemory(given),)
+
+
+def _sets(given: Any) -> dict[str, tuple[Source, ...]]:
+    if isinstance(given, Mapping):
+        return {str(name): _sources(sources) for name, sources in given.items()}
+    sources = () if given is None else _sources(given)
+    if len(sources) == 1:
+        return {"": sources}
+    named = {re.sub(r"\W+", "_", Path(str(x)).stem): _sources([x]) for x in sources}
+    if len(named) < len(sources):
+        raise ValueError("two sets have the same name; give a table of names and files")
+    return named
+
+
+def _plain_sources(sources: tuple[Source, ...]) -> Any:
+    return str(sources[0]) if len(sources) == 1 else list(map(str, sources))
+
+
+def _plain_sets(sets: dict[str, tuple[Source, ...]]) -> Any:
+    plain = {name: _plain_sources(sources) for name, sources in sets.items()}
+    return plain.get("", plain)
+
+
+Sources = Annotated[tuple[Source, ...], PlainValidator(_sources), PlainSerializer(_plain_sources)]
+Sets = Annotated[dict[str, tuple[Source, ...]], PlainValidator(_sets), PlainSerializer(_plain_sets)]
+
+
 class DataConfig(Section):
-    train: Path
-    """JSONL file of prompts to train on."""
-    eval: Path | None = None
-    """JSONL file of held-out prompts."""
+    train: Sources = ()
+    """The prompts to train on: a file or data set, or a list of them to mix."""
+    eval: Sets = Field(default={})
+    """Held-out prompts: one set, a list of sets, or a table of them by name."""
+    prompt_column: str | None = None
+    """The column of the prompt, if it has none of the usual names."""
+    answer_column: str | None = None
+    """The column of the reference answer, likewise. A dot reaches into a nested one."""
     max_prompt_tokens: int = Field(default=1024, ge=1)
     """Longer prompts are dropped and counted."""
     system: str | None = None

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from rollwise.config.base import Section, Url, Words, split_words
+from rollwise.config.base import Section, Url, Words, refuse_secret, split_words
 
 PARALLEL_FLAGS = ("--data-parallel-size", "-dp", "--pipeline-parallel-size", "-pp")
 RESERVED_FLAGS = {
@@ -17,8 +17,8 @@ RESERVED_FLAGS = {
     ),
     **dict.fromkeys(["--logprobs-mode", "--worker-extension-cls"], "Rollwise sets it"),
     "--gpu-memory-utilization": "set memory",
-    "--hf-token": "it would be written to config.toml; set HF_TOKEN",
     "--dtype": "set trainer.dtype",
+    "--trust-remote-code": "set trust_remote_code",
 }
 
 
@@ -40,7 +40,14 @@ def _check_args(args: tuple[str, ...]) -> tuple[str, ...]:
     return args
 
 
-VllmArgs = Annotated[Words, AfterValidator(_check_args)]
+def _refuse_secrets(words: tuple[str, ...]) -> tuple[str, ...]:
+    for word in words:
+        refuse_secret(word.split("=")[0])
+    return words
+
+
+Command = Annotated[Words, AfterValidator(_refuse_secrets)]
+VllmArgs = Annotated[Words, AfterValidator(_check_args), AfterValidator(_refuse_secrets)]
 
 
 class EngineConfig(Section):
@@ -52,7 +59,7 @@ class EngineConfig(Section):
     """Devices per vLLM server (tensor parallelism)."""
     dp: int = Field(default=1, ge=1)
     """Independent vLLM servers."""
-    command: Words = Field(default=("vllm", "serve"), min_length=1)
+    command: Command = Field(default=("vllm", "serve"), min_length=1)
     """Replaces `vllm serve`, so that vLLM can live in an environment of its own."""
     args: VllmArgs = ()
     """Further arguments for vLLM."""
@@ -66,6 +73,8 @@ class EngineConfig(Section):
     """Where weights go when they travel as files. By default the run folder."""
     timeout: float = Field(default=1800.0, gt=0)
     """Seconds that vLLM has to answer a request."""
+    restarts: int = Field(default=3, ge=0)
+    """Times in a run that a launched server is replaced after it dies or stops answering."""
     start_timeout: float = Field(default=1800.0, gt=0)
     """Seconds that vLLM has to start."""
 

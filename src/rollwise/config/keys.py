@@ -3,7 +3,8 @@
 import difflib
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, get_args, get_origin
+from types import UnionType
+from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
 
@@ -13,7 +14,7 @@ from rollwise.errors import RollwiseError
 
 def settings_of(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     for name, field in section.model_fields.items():
-        kinds = () if get_origin(field.annotation) is dict else get_args(field.annotation)
+        kinds = get_args(field.annotation) if isinstance(field.annotation, UnionType) else ()
         tables = [
             k for k in (field.annotation, *kinds) if isinstance(k, type) and issubclass(k, Section)
         ]
@@ -53,7 +54,7 @@ def refuse_unknown_keys(section: type[Section], given: Mapping[str, Any]) -> Non
 def describe(error: Mapping[str, Any]) -> str:
     key = ".".join(map(str, error["loc"]))
     if error["type"] == "missing":
-        return f"{'data.train' if key == 'data' else key} is required"
+        return f"{key} is required"
     if error["type"] == "value_error":
         return f"{key}: {error['ctx']['error']}".removeprefix(": ")
     if key.endswith("api_key_env"):  # it may be the key itself, so it is not repeated

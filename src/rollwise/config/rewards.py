@@ -1,14 +1,53 @@
 """The settings of rewards."""
 
-from pydantic import Field
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
 
-from rollwise.config.base import Function, Section
+from pydantic import BeforeValidator, Field, WrapSerializer, field_validator
 
-Reward = Function
+from rollwise.config.base import Function, Section, name_of, refuse_secret
+
+
+class RewardPart(Section):
+    function: Function
+    weight: float = 1.0
+    name: str | None = None
+    args: dict[str, Any] = Field(default={})
+    in_process: bool = False
+
+    @field_validator("args")
+    @classmethod
+    def _refuse_secrets(cls, args: dict[str, Any]) -> dict[str, Any]:
+        for name in args:
+            refuse_secret(name)
+        return args
+
+    @property
+    def label(self) -> str:
+        source, _, rest = name_of(self.function).partition(":")
+        own = source if source == "regex" else re.split("[:.]", rest or source)[-1]
+        return self.name or own.strip("<>")
+
+
+def _parts(given: Any) -> list[Any]:
+    listed = () if given is None else given if isinstance(given, list | tuple) else [given]
+    return [x if isinstance(x, Mapping | RewardPart) else {"function": x} for x in listed]
+
+
+def _plain(parts: tuple[RewardPart, ...], serialize: Any) -> Any:
+    if len(parts) == 1 and parts[0].changed() <= {"function"}:
+        return name_of(parts[0].function)
+    return serialize(parts)
+
+
+Reward = Annotated[tuple[RewardPart, ...], BeforeValidator(_parts), WrapSerializer(_plain)]
 
 
 class GradingConfig(Section):
     workers: int | None = Field(default=None, ge=0)
-    """Reward processes; 0 calls the reward in this process. By default half the cores, up to 8."""
+    """Reward processes; 0 calls rewards in this process. By default half the cores, up to 8."""
     timeout: float = Field(default=60.0, gt=0)
     """Seconds after which a reward call is killed and its samples are left unscored."""
+    concurrency: int = Field(default=32, ge=1)
+    """Calls of an async reward that one process has under way at a time."""

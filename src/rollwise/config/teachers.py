@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from rollwise.config.base import NameOrPath, Section, Url, Words
-from rollwise.config.engine import VllmArgs
+from rollwise.config.engine import Command, VllmArgs
 
 Mode = Literal["exact", "sampled", "topk"]
 Divergence = Literal["reverse_kl", "forward_kl", "jsd"]
@@ -42,7 +42,7 @@ class TeacherConfig(Section):
     """Devices for the launched vLLM."""
     memory: float = Field(default=0.8, gt=0, lt=1)
     """Share of each device's memory for the launched vLLM."""
-    command: Words = ()
+    command: Command = ()
     """Replaces `vllm serve`. By default engine.command."""
     args: VllmArgs = ()
     """Further arguments for the launched vLLM."""

@@ -1,100 +1,68 @@
-"""Rows to token ids, through the chat template."""
+"""The rows whose prompts fit, with their token ids."""
 
-import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jinja2
 import numpy as np
 
-from rollwise.config import DataConfig
+from rollwise.data.chat import Chat
 from rollwise.data.rows import Row
+from rollwise.data.store import Rows
 from rollwise.errors import RollwiseError
 from rollwise.records import Prompt
 
 ROWS_PER_CALL = 1024
+ALWAYS_MEASURED = 20_000
+SLACK_TOKENS = 8  # where a text meets its template
 
 
 class PromptSet(Sequence[Prompt]):
-    """The rows that fit `max_prompt_tokens`, with their token ids stored compactly."""
+    """A prompt is encoded when it is used. At the start, only those that may be too long are.
 
-    def __init__(self, rows: Sequence[Row], tokenizer: Any, config: DataConfig) -> None:
-        encoded = zip(rows, _encode(rows, tokenizer, config), strict=True)
-        self._kept = [(row, ids) for row, ids in encoded if len(ids) <= config.max_prompt_tokens]
-        if not self._kept:
+    A text has no more tokens than bytes. The largest rows are measured too, to keep `longest` near
+    the truth.
+    """
+
+    def __init__(self, rows: Rows, chat: Chat, limit: int, room: int, vocabulary: int) -> None:
+        """Prompts over `limit` are dropped. `longest` is exact if it is over `room`."""
+        self._rows, self._chat, self._vocabulary = rows, chat, vocabulary
+        frames = np.array([len(ids) for ids in chat.prompts(list(map(_emptied, rows.examples)))])
+        lengths = np.asarray(rows.sizes) + frames[rows.kinds] + SLACK_TOKENS
+        doubtful = np.count_nonzero(lengths > min(limit, room))
+        measured = np.sort(np.argsort(-lengths, kind="stable")[: max(doubtful, ALWAYS_MEASURED)])
+        for start in range(0, len(measured), ROWS_PER_CALL):
+            places = measured[start : start + ROWS_PER_CALL]
+            lengths[places] = [len(ids) for ids in self._encode([rows[i] for i in places])]
+        self._kept = np.flatnonzero(lengths <= limit)
+        if not len(self._kept):
             raise RollwiseError(
-                f"every prompt from {rows[0].where} on is longer than "
-                f"data.max_prompt_tokens ({config.max_prompt_tokens})"
+                f"every prompt in {rows.name} is longer than data.max_prompt_tokens ({limit})"
             )
-        self.dropped = len(rows) - len(self._kept)
-        self.longest = max(len(ids) for _, ids in self._kept)
-
-    def check_ids(self, vocabulary: int) -> None:
-        """A tokenizer can have more ids than its model, and one of those would kill an engine."""
-        for row, ids in self._kept:
-            if ids.max() >= vocabulary:
-                raise RollwiseError(
-                    f"{row.where}: the prompt has the token id {ids.max()}, and the model has "
-                    f"only {vocabulary} ids"
-                )
+        self.dropped, self.longest = len(rows) - len(self._kept), int(lengths[self._kept].max())
 
     def __len__(self) -> int:
         return len(self._kept)
 
     def __getitem__(self, index: Any) -> Any:
-        row, ids = self._kept[index]
-        return Prompt(row.content, ids.tolist(), row.columns)
+        row = self._rows[self._kept[index]]
+        (ids,) = self._encode([row])
+        if len(ids) > self.longest:
+            raise RollwiseError(f"{row.where}: the prompt has more tokens than bytes; remove it")
+        return Prompt(row.content, ids, row.columns)
 
-    def fingerprint(self) -> str:
-        """Changes when a prompt or an answer does, but not with how the file is saved."""
-        digest = hashlib.sha256()
-        for row, ids in self._kept:
-            digest.update(ids.tobytes() + ascii(row.columns.get("answer")).encode())
-        return digest.hexdigest()
-
-
-def _encode(rows: Sequence[Row], tokenizer: Any, config: DataConfig) -> Iterator[np.ndarray]:
-    # Templates may or may not write the BOS token, so it is added here, and only if missing.
-    bos = tokenizer.bos_token_id
-    uses_bos = bos is not None and tokenizer("a").input_ids[:1] == [bos]
-    markers = tuple(
-        token.content for token in tokenizer.added_tokens_decoder.values() if token.special
-    )
-    for start in range(0, len(rows), ROWS_PER_CALL):
-        chunk = rows[start : start + ROWS_PER_CALL]
-        texts = [_render(row, tokenizer, config, markers) for row in chunk]
-        encoded = tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
-        for row, ids in zip(chunk, encoded, strict=True):
-            if not ids:
-                raise RollwiseError(f"{row.where}: the prompt has no tokens")
-            yield np.array([bos, *ids] if uses_bos and ids[0] != bos else ids, np.int32)
+    def _encode(self, rows: Sequence[Row]) -> list[list[int]]:
+        """A tokenizer can have more ids than its model, and one of those would kill an engine."""
+        encoded = self._chat.prompts(rows)
+        for row, ids in zip(rows, encoded, strict=True):
+            if max(ids) >= self._vocabulary:
+                raise RollwiseError(
+                    f"{row.where}: the prompt has the token id {max(ids)}, and the model has "
+                    f"only {self._vocabulary} ids"
+                )
+        return encoded
 
 
-def _render(row: Row, tokenizer: Any, config: DataConfig, markers: tuple[str, ...]) -> str:
-    text = _apply_template(row, tokenizer, config, markers)
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise RollwiseError(f"{row.where}: the prompt holds half of a surrogate pair") from None
-    return text
-
-
-def _apply_template(row: Row, tokenizer: Any, config: DataConfig, markers: tuple[str, ...]) -> str:
-    messages = row.content
-    if isinstance(messages, str):
-        # Text that opens with a special token has been through a template already.
-        if not (config.chat and tokenizer.chat_template) or messages.startswith(markers):
-            return f"{config.system}\n\n{messages}" if config.system else messages
-        messages = [{"role": "user", "content": messages}]
-    if not tokenizer.chat_template:
-        raise RollwiseError(
-            f"{row.where}: the prompt is a list of messages, but the model has no chat template"
-        )
-    if config.system and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": config.system}, *messages]
-    try:
-        return tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, **config.template_args
-        )
-    except jinja2.TemplateError as error:
-        raise RollwiseError(f"{row.where}: the chat template refused it: {error}") from None
+def _emptied(row: Row) -> Row:
+    if isinstance(row.content, str):
+        return row._replace(content="x")
+    return row._replace(content=[message | {"content": "x"} for message in row.content])

@@ -1,27 +1,51 @@
-"""Splitting a step's groups into micro-batches."""
+"""Dividing a step's groups: into updates, among ranks, and into micro-batches."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from rollwise.model.packing import Tree
-from rollwise.records import Group, Sample
+from rollwise.records import Group, Prompt, Sample
 
 
 @dataclass(frozen=True)
 class MicroBatch:
     groups: list[Group]
 
+    @classmethod
+    def filler(cls, teachers: tuple[str, ...]) -> Self:
+        """It has no gradient. A rank runs it to stay in step with ranks that have more to do."""
+        return cls([Group(Prompt("", [0]), [Sample(-1, [0], [0.0], [False], [0])], teachers)])
+
     @property
     def samples(self) -> list[Sample]:
         return [sample for group in self.groups for sample in group.samples]
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(sample.token_ids) for sample in self.samples]
+
+    @property
+    def teachers(self) -> tuple[str, ...]:
+        return self.groups[0].teachers
 
     def trees(self) -> list[Tree]:
         return [
             Tree.predicting(group.prompt.token_ids, [s.token_ids for s in group.samples])
             for group in self.groups
         ]
+
+    def routes(self) -> np.ndarray | None:
+        """The sampler's experts for each token of the trees, in the order of their pack."""
+        parts = []
+        for group in self.groups:
+            fork = len(group.prompt.token_ids) - 1
+            if routes := [sample.routes for sample in group.samples if sample.routes is not None]:
+                parts += [routes[0][:fork], *(of_sample[fork:] for of_sample in routes)]
+        return np.concatenate(parts) if parts else None
 
     def per_token(self, field: str, dtype: type) -> np.ndarray:
         """A field of `Sample` for every response token, in the order of the trees' branches."""
@@ -33,13 +57,44 @@ class MicroBatch:
         )
 
 
-def worth_training(groups: Sequence[Group]) -> list[Group]:
+def minibatches(groups: Sequence[Group], count: int) -> list[list[Group]]:
+    """Even runs of the groups, without the samples that the loss ignores."""
+    kept = (g.with_samples([s for s in g.samples if not s.ignored]) for g in groups)
+    groups = [group for group in kept if group.samples]
+    ends = [len(groups) * i // count for i in range(count + 1)]
+    return [groups[start:end] for start, end in itertools.pairwise(ends) if end > start] or [[]]
+
+
+def weigh(groups: Sequence[Group], average: str, max_tokens: int) -> None:
+    """Set each token's share of one update's loss. The counts are over all ranks."""
+    samples = [sample for group in groups for sample in group.samples]
+    tokens = sum(sample.own_tokens for sample in samples)
+    for sample in samples:
+        per_sample = {"sample": sample.own_tokens, "constant": max_tokens, "sum": 1}
+        divisor = tokens if average == "token" else len(samples) * per_sample[average]
+        sample.weight = 1 / max(1, divisor)
+
+
+def worth_training(groups: Sequence[Group], everything: bool) -> list[Group]:
     """The samples that have a gradient; failing that one group, which measures logprob_gap."""
     trainable = [g.with_samples([s for s in g.samples if any(s.loss_mask)]) for g in groups]
     useful = [
-        g.with_samples([s for s in g.samples if s.advantage or g.teachers]) for g in trainable
+        g.with_samples([s for s in g.samples if s.advantage or g.teachers or everything])
+        for g in trainable
     ]
     return [g for g in useful if g.samples] or [g for g in trainable if g.samples][:1]
+
+
+def share_of(groups: Sequence[Group], rank: int, ranks: int) -> list[Group]:
+    """One rank's part, balanced by tokens: the largest group goes to whoever has the fewest."""
+    fair = -(-sum(map(_size, groups)) // ranks)
+    parts = [part for group in groups for part in _split(group, fair)]
+    loads, mine = [0] * ranks, []
+    for place in sorted(range(len(parts)), key=lambda place: -_size(parts[place])):
+        taker = loads.index(min(loads))
+        loads[taker] += _size(parts[place])
+        mine += [place] * (taker == rank)
+    return [parts[place] for place in sorted(mine)]
 
 
 def micro_batches(groups: Sequence[Group], budget: int) -> Iterator[MicroBatch]:
@@ -61,13 +116,21 @@ def micro_batches(groups: Sequence[Group], budget: int) -> Iterator[MicroBatch]:
 
 
 def _split(group: Group, budget: int) -> Iterator[Group]:
-    part = group.with_samples([])
+    """Samples also part ways if the sampler sent their prompt to different experts."""
+    fork, part = len(group.prompt.token_ids) - 1, group.with_samples([])
     for sample in group.samples:
-        if part.samples and _size(part) + len(sample.token_ids) > budget:
+        full = _size(part) + len(sample.token_ids) > budget
+        if part.samples and (full or not _same_start(part.samples[0].routes, sample.routes, fork)):
             yield part
             part = group.with_samples([])
         part.samples.append(sample)
     yield part
+
+
+def _same_start(first: np.ndarray | None, second: np.ndarray | None, length: int) -> bool:
+    if first is None or second is None:
+        return True
+    return np.array_equal(np.sort(first[:length]), np.sort(second[:length]))
 
 
 def _size(group: Group) -> int:

@@ -1,6 +1,7 @@
 """What a teacher, or the reference model, adds to a micro-batch's loss."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,9 +12,9 @@ from rollwise.accelerator import Accelerator
 from rollwise.algorithms import divergences
 from rollwise.config import TeacherConfig
 from rollwise.learner.batches import MicroBatch
+from rollwise.learner.totals import Totals
 from rollwise.model.packing import Tree
 from rollwise.model.policy import Policy
-from rollwise.records import Metrics
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Guide:
     config: TeacherConfig
     known_ids: int  # ids from here on only pad the student's vocabulary; no teacher can read them
     policy: Policy | None  # None if a server has scored the samples already
+    # For the reference under LoRA, whose policy is the learner's own: turns its adapters off.
+    setting: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,15 @@ class Tally:
     covered: Tensor
     divergence: Tensor
     reverse_kl: Tensor
+
+    def add_to(self, totals: Totals) -> None:
+        table, _, teacher = self.guide.name.partition(".")
+        if table == "reference":
+            totals.average("reference_kl", self.reverse_kl[self.covered])
+            return
+        for key in ["opd_reverse_kl"] + [f"opd_reverse_kl/{teacher}"] * bool(teacher):
+            totals.average(key, self.reverse_kl[self.covered])
+        totals.peak("opd_divergence_max", self.divergence[self.covered].abs())
 
 
 class Term:
@@ -49,8 +61,8 @@ class Term:
                 Tree(tree.trunk, [np.minimum(b, known - 1).tolist() for b in tree.branches])
                 for tree in batch.trees()
             ]
-            with torch.no_grad():
-                self._features = guide.policy.features(trees)
+            with torch.no_grad(), guide.setting():
+                self._features = guide.policy(trees)
         else:
             scores = [sample.scores[guide.name] for sample in batch.samples]
             self._logprobs, self._top_ids, self._top_logprobs = (
@@ -85,20 +97,3 @@ class Term:
             value, reverse_kl = call(divergences.top_k, logits, ids, logprobs, config.divergence)
         self.tally.divergence[rows], self.tally.reverse_kl[rows] = value.detach(), reverse_kl
         return config.weight * value * self.tally.covered[rows]
-
-
-def summarise(tallies: Sequence[Tally]) -> Metrics:
-    selections: dict[str, list[Tally]] = {}
-    for tally in tallies:
-        table, _, teacher = tally.guide.name.partition(".")
-        keys = ["reference_kl"] if table == "reference" else ["opd_reverse_kl"]
-        for key in keys + [f"opd_reverse_kl/{teacher}"] * bool(teacher):
-            selections.setdefault(key, []).append(tally)
-    metrics: Metrics = {
-        key: float(torch.cat([t.reverse_kl[t.covered] for t in selected]).mean())
-        for key, selected in selections.items()
-    }
-    if taught := selections.get("opd_reverse_kl"):
-        largest = torch.stack([(t.divergence * t.covered).abs().max() for t in taught]).max()
-        metrics["opd_divergence_max"] = float(largest)
-    return metrics

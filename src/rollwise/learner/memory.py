@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rollwise.accelerator import Accelerator
 from rollwise.config import TrainerConfig
+from rollwise.learner.sharding import local
 from rollwise.model.packing import Tree
 from rollwise.model.policy import Policy
 
@@ -32,6 +33,9 @@ class MemoryPlan:
         smaller = dataclasses.replace(self, chunk_rows=rows, recompute=True)
         return None if smaller == self else smaller
 
+    def as_settings(self) -> dict[str, object]:
+        return {"micro_batch_tokens": self.tokens, "activation_checkpointing": self.recompute}
+
 
 def plan_memory(
     policy: Policy, accelerator: Accelerator, config: TrainerConfig, longest: int, wide: bool
@@ -43,7 +47,7 @@ def plan_memory(
     vocabulary, hidden = embedding.shape
     layers = policy.model.config.get_text_config().num_hidden_layers
     per_token = _activation_bytes(policy, accelerator.efficient_tokens // 4, longest, accelerator)
-    head_gradients = 10 * embedding.numel()
+    head_gradients = 10 * embedding.numel() * embedding.requires_grad
     room = max(0.0, accelerator.free_memory() * USABLE - head_gradients)
 
     per_logit = 6 if accelerator.compiles and not wide else 48
@@ -55,7 +59,7 @@ def plan_memory(
     if recompute is None:
         recompute = per_token * max(longest, config.micro_batch_tokens or SMALL_BATCH) > room
     if recompute:  # each layer's input, and one layer's activations with their gradients
-        per_token = layers * hidden * embedding.element_size() + 2 * per_token / layers
+        per_token = layers * hidden * accelerator.dtype.itemsize + 2 * per_token / layers
     tokens = config.micro_batch_tokens or min(
         accelerator.efficient_tokens, _round(room / per_token)
     )
@@ -75,9 +79,9 @@ def _activation_bytes(policy: Policy, tokens: int, longest: int, accelerator: Ac
         kept[tensor.untyped_storage().data_ptr()] = tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
-        policy.features([tree])
-    for parameter in policy.parameters():
-        kept.pop(parameter.untyped_storage().data_ptr(), None)
+        policy([tree])
+    for parameter in policy.parameters():  # a sharded model's whole ones are empty by now
+        kept.pop(local(parameter).untyped_storage().data_ptr(), None)
     return sum(tensor.untyped_storage().nbytes() for tensor in kept.values()) / tree.size
 
 

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from rollwise.accelerator import Accelerator
 from rollwise.config import OptimConfig
+from rollwise.learner.sharding import local, whole
 from rollwise.model.policy import cast_parameters
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -16,13 +18,19 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 class Optimizer:
     def __init__(self, model: Any, config: OptimConfig, accelerator: Accelerator) -> None:
-        """Takes over a float32 model's weights, and leaves the model in the compute precision."""
+        """Takes over the float32 weights that train, and leaves the model in the compute precision.
+
+        A sharded model's parameters are the masters themselves: FSDP casts them as it gathers.
+        """
         self._max_grad_norm, self._accelerator = config.max_grad_norm, accelerator
         self._on_host: dict[Tensor, Tensor] = {}
-        originals = cast_parameters(model, accelerator.dtype)
+        sharded = any(isinstance(parameter, DTensor) for parameter in model.parameters())
+        originals = {} if sharded else cast_parameters(model, accelerator.dtype)
         self._masters: dict[str, Tensor] = {}
         self._copies: list[tuple[Tensor, Tensor]] = []
         for name, parameter in model.named_parameters():
+            if not parameter.requires_grad:
+                continue
             master = parameter if parameter.dtype == torch.float32 else originals[name]
             master.grad = torch.zeros_like(master)
             if master is not parameter:
@@ -31,7 +39,7 @@ class Optimizer:
             self._masters[name] = master
         fused = accelerator.has_fused_optimizer
         self._adamw = torch.optim.AdamW(
-            self._masters.values(),
+            [{"params": list(self._masters.values())}],
             betas=config.betas,
             weight_decay=config.weight_decay,
             fused=fused or None,
@@ -43,14 +51,18 @@ class Optimizer:
             }
 
     def step(self, lr: float) -> float:
-        """Apply the summed gradient unless it is not finite. Returns its norm before clipping."""
-        norm = float(torch.nn.utils.clip_grad_norm_(self._masters.values(), self._max_grad_norm))
+        """Apply the summed gradient unless it is not finite. Returns its norm before clipping.
+
+        The norm is over all ranks' shards, so they all skip a step or all take it.
+        """
+        norm = whole(torch.nn.utils.get_total_norm(self.gradients().values()))
         if math.isfinite(norm):
+            torch.nn.utils.clip_grads_with_norm_(self._masters.values(), self._max_grad_norm, norm)
             self._adamw.param_groups[0]["lr"] = lr
             self._adamw.step()
             self.refresh_model()
         self.zero_grad()
-        return norm
+        return float(norm)
 
     def gradients(self) -> dict[str, Any]:
         return {name: master.grad for name, master in self._masters.items()}
@@ -82,10 +94,10 @@ class Optimizer:
             master.grad = torch.zeros_like(master)
 
     def offloadable_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (*self._movable(), *self._masters.values()))
+        return sum(local(tensor).nbytes for tensor in (*self._movable(), *self._masters.values()))
 
     def _movable(self) -> list[Tensor]:
-        moments = [state[name] for state in self._adamw.state.values() for name in MOMENTS]
+        moments = [local(state[name]) for state in self._adamw.state.values() for name in MOMENTS]
         return [master for _, master in self._copies] + moments
 
     def state(self) -> dict[str, Tensor]:

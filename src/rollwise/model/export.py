@@ -1,12 +1,17 @@
 """Weights under the names, and in the layouts, of the checkpoint that they came from."""
 
 import itertools
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
+
+FILE_BYTES = 2**31  # a file's tensors are all in host memory while it is written
 
 
 class CheckpointNames:
@@ -21,7 +26,7 @@ class CheckpointNames:
 
     def __call__(self, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Converts one layer at a time, since that may take a copy."""
-        everything = [*weights.items(), *self._buffers.items()]
+        everything = itertools.chain(weights.items(), self._buffers.items())
         for _, layer in itertools.groupby(everything, key=lambda item: _layer_of(item[0])):
             yield from self._convert(dict(layer))
 
@@ -33,6 +38,32 @@ class CheckpointNames:
             if id(tensor) in names:
                 self._only_renamed[names[id(tensor)]] = new
             yield new, tensor.detach()
+
+
+def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    """As the safetensors files of a model, holding no more than one file at a time."""
+    numbers: dict[str, int] = {}
+    total = 0
+
+    def file_number(item: tuple[str, Tensor]) -> int:
+        nonlocal total
+        numbers[item[0]] = 1 + total // FILE_BYTES
+        total += item[1].nbytes
+        return numbers[item[0]]
+
+    for number, items in itertools.groupby(weights, file_number):
+        tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in items}
+        save_file(tensors, folder / _file_name(number), {"format": "pt"})
+    if set(numbers.values()) == {1}:
+        (folder / _file_name(1)).rename(folder / "model.safetensors")
+    else:
+        files = {name: _file_name(number) for name, number in numbers.items()}
+        index = {"metadata": {"total_size": total}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
+
+
+def _file_name(number: int) -> str:
+    return f"model-{number:05}.safetensors"
 
 
 def _layer_of(name: str) -> str:

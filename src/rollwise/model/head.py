@@ -34,6 +34,8 @@ class ChunkedHead(nn.Module):
         chunks = [
             slice(len(hidden) * i // count, len(hidden) * (i + 1) // count) for i in range(count)
         ]
+        if not torch.is_grad_enabled():
+            return torch.stack([shaped(self.projection(hidden[r]), r) for r in chunks]).sum()
         return _OnePass.apply(hidden, self.projection.weight, self.projection.bias, shaped, chunks)
 
     def _shape(self, logits: Tensor) -> Tensor:
@@ -56,8 +58,10 @@ class _OnePass(torch.autograd.Function):
     ) -> Tensor:
         total = hidden.new_zeros((), dtype=torch.float32)
         grad_hidden = torch.empty_like(hidden)
-        grad_weight = torch.zeros_like(weight, dtype=torch.float32)
-        grad_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+        grad_weight, grad_bias = (
+            torch.zeros_like(p, dtype=torch.float32) if p is not None and p.requires_grad else None
+            for p in (weight, bias)
+        )
         for rows in chunks:
             products = linear(hidden[rows], weight, bias).requires_grad_()
             with torch.enable_grad():
@@ -65,7 +69,8 @@ class _OnePass(torch.autograd.Function):
             (grad,) = torch.autograd.grad(loss, products)
             total += loss
             torch.mm(grad, weight, out=grad_hidden[rows])
-            grad_weight += grad.T @ hidden[rows]
+            if grad_weight is not None:
+                grad_weight += grad.T @ hidden[rows]
             if grad_bias is not None:
                 grad_bias += grad.sum(0, dtype=torch.float32)
             del products, loss, grad  # or two chunks would be alive at once

@@ -34,7 +34,9 @@ class LayerRunner:
 
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    modules, named = list(model.modules()), getattr(model, "_no_split_modules", None) or ()
+    layers: list[nn.Module] = [m for m in modules if isinstance(m, GradientCheckpointingLayer)]
+    return layers or [m for m in modules if type(m).__name__ in named]  # as remote code has it
 
 
 @contextlib.contextmanager

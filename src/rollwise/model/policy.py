@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,13 +14,19 @@ from rollwise.model.fit import Fit
 from rollwise.model.head import ChunkedHead, Objective
 from rollwise.model.layers import install_runners
 from rollwise.model.packing import Pack, Tree
+from rollwise.model.routing import Routers
 
 
 class Policy(nn.Module):
-    def __init__(self, model: Any, fit: Fit, accelerator: Accelerator) -> None:
+    """Once it is sharded, its weights are whole only during a call of the module itself."""
+
+    def __init__(
+        self, model: Any, fit: Fit, accelerator: Accelerator, replays_routes: bool = False
+    ) -> None:
         super().__init__()
         self.model, self.fit, self._accelerator = model, fit, accelerator
         self.head = ChunkedHead(model) if fit.chunked_head else None
+        self.routers = Routers(model) if replays_routes else None
         if fit.fast:
             use_our_attention(model)
         layers = accelerator if fit.fast else dataclasses.replace(accelerator, compiles=False)
@@ -29,25 +36,47 @@ class Policy(nn.Module):
         for runner in self._runners:
             runner.recompute = recompute
 
-    def forward(self, trees: Sequence[Tree], objective: Objective, chunk_rows: int) -> Tensor:
-        """The objective, summed over the logits of every branch token."""
-        features = self.features(trees)
-        if self.head is None:
-            return objective(features, slice(0, len(features)))
-        return self.head(features, objective, chunk_rows)
+    def forward(
+        self,
+        trees: Sequence[Tree],
+        objective: Objective | None = None,
+        chunk_rows: int = 0,
+        routes: np.ndarray | None = None,
+        preview: Objective | None = None,
+    ) -> Tensor:
+        """The objective, summed over the logits of every branch token; without one, the features.
+
+        `routes` holds each packed token's experts. `preview` sees all the logits first.
+        """
+        if self.routers:
+            self.routers.force(routes, self._accelerator.device)
+        features = self._features(trees)
+        if preview:
+            with torch.no_grad():
+                self._over_logits(features, preview, chunk_rows)
+        return self._over_logits(features, objective, chunk_rows) if objective else features
 
     @torch.no_grad()
     def logprobs(self, tokens: Sequence[int]) -> Tensor:
         """Of `tokens[1:]`, at temperature 1, on the host. For short probes."""
+        found = torch.zeros(len(tokens) - 1)
+
+        def note(logits: Tensor, _: slice) -> Tensor:
+            return found.copy_(logits.float().log_softmax(-1)[range(len(found)), list(tokens[1:])])
+
         with torch.compiler.set_stance("force_eager"):
-            features = self.features([Tree.predicting(tokens[:1], [tokens[1:]])])
-        logits = self.logits(features)
-        return logits.float().log_softmax(-1)[range(len(logits)), list(tokens[1:])].cpu()
+            self([Tree.predicting(tokens[:1], [tokens[1:]])], note, len(tokens))
+        return found
 
     def logits(self, features: Tensor) -> Tensor:
         return self.head.logits(features) if self.head else features
 
-    def features(self, trees: Sequence[Tree]) -> Tensor:
+    def _over_logits(self, features: Tensor, objective: Objective, chunk_rows: int) -> Tensor:
+        if self.head is None:
+            return objective(features, slice(0, len(features)))
+        return self.head(features, objective, chunk_rows)
+
+    def _features(self, trees: Sequence[Tree]) -> Tensor:
         """Each branch token's last hidden state, or its logits if our head does not fit."""
         if not self.fit.fast:
             return torch.cat([self._plain(t.trunk, branch) for t in trees for branch in t.branches])
@@ -65,15 +94,20 @@ class Policy(nn.Module):
         return module(input_ids=tokens, use_cache=False)[0][0, len(trunk) :]
 
 
-def cast_parameters(model: Any, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Put a float32 model's parameters in `dtype`, and return their float32 values by name.
-
-    Buffers such as rotary frequencies, and what the model marks as sensitive, stay in float32.
-    """
+def compute_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """Each parameter's precision. What the model marks as sensitive stays in float32."""
     sensitive = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    return {
+        name: torch.float32 if any(part in name for part in sensitive) else dtype
+        for name, _ in model.named_parameters()
+    }
+
+
+def cast_parameters(model: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Put the parameters, but no buffer, in `dtype`. Returns what they were, by name."""
     originals = {}
-    for name, parameter in model.named_parameters():
+    for name, precision in compute_dtypes(model, dtype).items():
+        parameter = model.get_parameter(name)
         originals[name] = parameter.data
-        if not any(part in name for part in sensitive):
-            parameter.data = parameter.data.to(dtype)
+        parameter.data = parameter.data.to(precision)
     return originals

@@ -1,9 +1,10 @@
 """The run folder and its logs."""
 
+import contextlib
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ import tomli_w
 
 from rollwise import files
 from rollwise.errors import RollwiseError
-from rollwise.records import Group, Metrics
+from rollwise.records import Metrics
 
 MARKER = ".rollwise"  # says that the files here are ours to replace
 METRICS, SAMPLES, EVAL_SAMPLES = "metrics.jsonl", "samples.jsonl", "eval_samples.jsonl"
@@ -25,11 +26,12 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints, self.model = path / "checkpoints", path / "model"
-        self._config = path / "config.toml"
+        self.adapter, self.config = path / "adapter", path / "config.toml"
         self._lock = filelock.FileLock(path / f"{MARKER}.lock", thread_local=False)
 
     def __enter__(self) -> Self:
-        ours = [self._config, self.checkpoints, self.model, *(self.path / log for log in LOGS)]
+        ours = [self.config, self.checkpoints, self.model, self.adapter]
+        ours += [self.path / log for log in LOGS]
         if not (self.path / MARKER).exists() and (taken := [p for p in ours if p.exists()]):
             raise RollwiseError(
                 f"{self.path} is not a run folder, and a run would overwrite {taken[0]}; "
@@ -41,13 +43,14 @@ class RunFolder:
         except filelock.Timeout:
             raise RollwiseError(f"another run is writing to {self.path}") from None
         (self.path / MARKER).touch()
+        files.remove_leftovers(self.path, "weights-*")
         return self
 
     def __exit__(self, *_: object) -> None:
         self._lock.release()
 
     def write_config(self, settings: dict[str, Any]) -> None:
-        files.write_atomically(self._config, tomli_w.dumps(settings))
+        files.write_atomically(self.config, tomli_w.dumps(settings))
 
     def rewind(self, step: int) -> bool:
         """Move what was logged after `step` to `discarded-*`. Returns whether there was any."""
@@ -55,8 +58,9 @@ class RunFolder:
         for path in (self.path / log for log in LOGS if (self.path / log).exists()):
             with path.open("r+b") as file:
                 end = 0
-                for line in file:
-                    if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                for number, line in enumerate(file, 1):
+                    is_whole, where = line.endswith(b"\n"), f"{path}, line {number}"
+                    if not is_whole or (line.strip() and _parse(line, where)["step"] > step):
                         break
                     end += len(line)
                 file.seek(end)
@@ -68,32 +72,39 @@ class RunFolder:
         return moved
 
     def log_metrics(self, metrics: Metrics) -> None:
-        finite = {k: v if v is None or math.isfinite(v) else None for k, v in metrics.items()}
-        self._append(METRICS, [finite])
+        self.append(METRICS, [_finite(metrics)])
 
-    def log_samples(self, step: int, groups: Sequence[Group], log: str = SAMPLES) -> None:
-        self._append(
-            log,
-            (
-                {
-                    "step": step,
-                    "prompt": group.prompt.content,
-                    "response": sample.text,
-                    "reward": sample.reward,
-                    "advantage": sample.advantage,
-                    "finish": sample.finish,
-                }
-                for group in groups
-                for sample in group.samples
-            ),
-        )
+    def amend_metrics(self, more: Metrics) -> None:
+        lines = {line["step"]: line for line in self.read(METRICS)}
+        lines[more["step"]] = lines.get(more["step"], {}) | _finite(more)
+        text = "".join(json.dumps(line) + "\n" for line in lines.values())
+        files.write_atomically(self.path / METRICS, text)
 
     def read(self, log: str) -> Iterator[dict[str, Any]]:
-        with (self.path / log).open(encoding="utf-8") as file:
-            yield from map(json.loads, file)
+        """Its whole lines: a run that is under way may be writing another."""
+        if (path := self.path / log).exists():
+            with path.open("rb") as file:
+                for number, line in enumerate(file, 1):
+                    if line.endswith(b"\n") and not line.isspace():
+                        yield _parse(line, f"{path}, line {number}")
 
-    def _append(self, log: str, records: Iterable[dict[str, Any]]) -> None:
-        with (self.path / log).open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(record) + "\n" for record in records)
-            file.flush()
-            os.fsync(file.fileno())  # a checkpoint must never be ahead of the logs
+    def append(self, log: str, records: Iterable[dict[str, Any]]) -> None:
+        try:
+            with (self.path / log).open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps(record, default=str) + "\n" for record in records)
+                file.flush()
+                os.fsync(file.fileno())  # a checkpoint must never be ahead of the logs
+        except OSError as error:
+            raise RollwiseError(f"cannot write {self.path / log}: {error.strerror}") from None
+
+
+def _finite(metrics: Metrics) -> Metrics:
+    return {k: v if v is None or math.isfinite(v) else None for k, v in metrics.items()}
+
+
+def _parse(line: bytes, where: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        match json.loads(line):
+            case {"step": int()} as record:
+                return dict(record)
+    raise RollwiseError(f"{where} is not a line that Rollwise wrote; remove it")

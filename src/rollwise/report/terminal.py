@@ -31,8 +31,7 @@ SHOWN = {
 
 
 class Terminal:
-    def __init__(self, steps: int, console: Console | None = None) -> None:
-        self._steps = steps
+    def __init__(self, console: Console | None = None) -> None:
         self._console = console or Console(markup=False, emoji=False, highlight=False)
         self._live = Live(console=self._console, auto_refresh=False)
         self._trend: list[float] = []
@@ -53,23 +52,23 @@ class Terminal:
             self._said.add(kind)
             self.notice(message)
 
-    def step(self, metrics: Metrics, example: Group) -> None:
+    def step(self, metrics: Metrics, example: Group, steps: int) -> None:
         followed = "opd_reverse_kl" if metrics["reward"] is None else "reward"
         step, latest = int(metrics["step"] or 0), metrics.get(followed)
         self._trend += [] if latest is None else [latest]
         self._seconds = [*self._seconds[-9:], metrics["step_s"] or 0.0]
-        left = timedelta(seconds=round(statistics.median(self._seconds) * (self._steps - step)))
+        left = timedelta(seconds=round(statistics.median(self._seconds) * (steps - step)))
         figures = "  ".join(
             f"{name} {metrics[name]:{style}}"
             for name, style in SHOWN.items()
             if metrics.get(name) is not None
         )
         if not self._console.is_interactive:
-            self.notice(f"step {step}/{self._steps}  {figures}  left {left}")
+            self.notice(f"step {step}/{steps}  {figures}  left {left}")
             return
         progress = Table.grid(padding=(0, 2))
-        bar = ProgressBar(self._steps, step, width=TREND_WIDTH)
-        progress.add_row(f"step {step}/{self._steps}", bar, f"{left} left")
+        bar = ProgressBar(steps, step, width=TREND_WIDTH)
+        progress.add_row(f"step {step}/{steps}", bar, f"{left} left")
         progress.add_row(
             followed, _sparkline(self._trend), "" if latest is None else f"{latest:.3f}"
         )

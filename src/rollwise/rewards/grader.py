@@ -1,83 +1,98 @@
-"""Scoring groups with the reward, under a deadline, while generation goes on."""
+"""Scoring groups with the weighted rewards, while generation goes on."""
 
-import asyncio
 import copy
 import os
+from collections import Counter
 from collections.abc import Sequence
 from typing import Self
 
-from rollwise.config import GradingConfig
+from rollwise.config import GradingConfig, RewardPart
 from rollwise.data.rows import Row
 from rollwise.errors import RollwiseError
-from rollwise.records import Group, Prompt, Sample
-from rollwise.rewards.function import RewardFunction, RewardSpec, Signature, Verdict
-from rollwise.rewards.worker import Worker
+from rollwise.records import Group, Sample
+from rollwise.rewards.conventions import Call
+from rollwise.rewards.function import RewardFunction, Signature, Verdict
+from rollwise.rewards.pool import Pool
 from rollwise.tasks import gather
 
 
 class Grader:
-    def __init__(self, spec: RewardSpec, config: GradingConfig, rows: Sequence[Row]) -> None:
-        self._spec, self._timeout, self._rows = spec, config.timeout, rows
-        self._columns = sorted({name for row in rows for name in row.columns})
+    def __init__(
+        self, parts: Sequence[RewardPart], config: GradingConfig, examples: Sequence[Row]
+    ) -> None:
+        """`examples` are a row of each kind that will be graded."""
+        self._parts, self._timeout, self._examples = _by_name(parts), config.timeout, examples
+        self._columns = sorted({name for row in examples for name in row.columns}, key=str)
         default = min(8, max(1, (os.cpu_count() or 1) // 2))
-        self._size = default if config.workers is None else config.workers
-        self._local = None if self._size else RewardFunction(spec)
-        self._workers: set[Worker] = set()
-        # None is a free place whose worker has yet to be started.
-        self._idle: asyncio.Queue[Worker | None] = asyncio.Queue()
+        size = default if config.workers is None else config.workers
+        away = {name: part for name, part in self._parts.items() if size and not part.in_process}
+        self._local = {n: RewardFunction(p) for n, p in self._parts.items() if n not in away}
+        self._signatures = {name: function.signature for name, function in self._local.items()}
+        self._pool = Pool(away, config, size) if away else None
 
     async def __aenter__(self) -> Self:
         try:
-            workers = await gather(self._start_worker() for _ in range(self._size))
-            self._signature = (self._local or workers[0]).signature
-            _check_columns(self._signature, self._rows)
+            if self._pool:
+                await self._pool.start()
+                self._signatures |= self._pool.signatures
+            for signature in self._signatures.values():
+                _check_columns(signature, self._examples)
         except BaseException:
             await self.__aexit__()
             raise
-        for worker in workers:
-            self._idle.put_nowait(worker)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await gather(worker.kill() for worker in self._workers)
+        if self._pool:
+            await self._pool.close()
 
-    async def score(self, group: Group) -> list[str]:
-        """Set each sample's reward, or leave it None. Returns an error for each that failed."""
-        calls = [group.samples] if self._signature.batched else [[s] for s in group.samples]
-        verdicts = await gather(self._call(group.prompt, samples) for samples in calls)
-        errors = []
-        for samples, verdict in zip(calls, verdicts, strict=True):
-            errors += [verdict.error] * len(samples) if verdict.error else []
-            for sample, score in zip(samples, verdict.scores, strict=True):
-                sample.reward = score
-        return errors
+    async def score(self, group: Group, progress: tuple[int, int] = (0, 0)) -> None:
+        """A part that gives None does not apply. One that fails leaves its sample unscored."""
+        earned = [list(sample.rewards.values()) for sample in group.samples]  # in an environment
+        await gather(
+            self._score_part(name, group.with_samples(samples), progress)
+            for name, signature in self._signatures.items()
+            for samples in ([group.samples] if signature.batched else ([s] for s in group.samples))
+        )
+        for sample, before in zip(group.samples, earned, strict=True):
+            scores = ((part.weight, sample.rewards[name]) for name, part in self._parts.items())
+            terms = [w * x for w, x in (*((1, x) for x in before), *scores) if x is not None]
+            sample.reward = sum(terms) if terms and not sample.failure else None
 
-    async def _call(self, prompt: Prompt, samples: list[Sample]) -> Verdict:
-        if self._local:
-            return await self._local.score(copy.deepcopy(prompt), samples, self._columns)
-        worker = await self._idle.get()
-        healthy = None
-        try:
-            worker = worker or await self._start_worker()
-            async with asyncio.timeout(self._timeout):
-                verdict = await worker.ask((prompt, samples, self._columns))
-            healthy = worker
-        except TimeoutError:
-            late = f"it was still running after grading.timeout ({self._timeout:g} s)"
-            verdict = Verdict([None] * len(samples), late)
-        except EOFError:
-            verdict = Verdict([None] * len(samples), "its process died")
-        finally:
-            self._idle.put_nowait(healthy)
-            if worker and not healthy:
-                await worker.kill()
-                self._workers.discard(worker)
-        return verdict
+    async def _score_part(self, name: str, group: Group, progress: tuple[int, int]) -> None:
+        call = Call(group.prompt, list(map(_visible, group.samples)), self._columns, progress)
+        verdict: Verdict
+        if self._pool and name not in self._local:
+            verdict = await self._pool.score(name, call)
+        else:
+            verdict = await self._local[name].score(copy.deepcopy(call), self._timeout)
+        for sample, score in zip(group.samples, verdict.scores, strict=True):
+            sample.rewards[name] = score
+            sample.failure = sample.failure or (verdict.error and f"{name}: {verdict.error}")
+        for sample, details in zip(group.samples, verdict.details, strict=False):
+            sample.rewards |= {f"{name}/{key}": value for key, value in details.items()}
 
-    async def _start_worker(self) -> Worker:
-        worker = await Worker.start(self._spec)
-        self._workers.add(worker)
-        return worker
+
+def check_failures(samples: Sequence[Sample]) -> str | None:
+    """Returns a warning if the reward failed on some, and raises if it failed on most."""
+    if not (failures := [sample.failure for sample in samples if sample.failure]):
+        return None
+    message = f"the reward failed on {len(failures)} of {len(samples)} samples. The first time:"
+    if len(failures) > len(samples) / 2:
+        raise RollwiseError(f"{message}\n{failures[0]}")
+    return f"warning: {message}\n{failures[0]}"
+
+
+def _visible(sample: Sample) -> Sample:
+    return Sample(sample.seed, sample.token_ids, text=sample.text, messages=sample.messages)
+
+
+def _by_name(parts: Sequence[RewardPart]) -> dict[str, RewardPart]:
+    named, seen = {}, Counter(["environment"])
+    for part in parts:
+        seen[part.label] += 1
+        named[part.label + (f"-{seen[part.label]}" if seen[part.label] > 1 else "")] = part
+    return named
 
 
 def _check_columns(signature: Signature, rows: Sequence[Row]) -> None:
@@ -87,7 +102,7 @@ def _check_columns(signature: Signature, rows: Sequence[Row]) -> None:
         if len(lacking) == len(rows) or (lacking and not signature.batched):
             raise RollwiseError(
                 f"{lacking[0].where}: the reward needs a value in the column {name!r}; "
-                f"the row has {', '.join(lacking[0].columns)}"
+                f"the row has {', '.join(map(str, lacking[0].columns))}"
             )
 
 

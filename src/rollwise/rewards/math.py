@@ -4,10 +4,11 @@ import functools
 import logging
 import re
 import threading
-from decimal import Decimal
 from typing import Any
 
 from math_verify import parse, verify
+
+from rollwise.rewards.built_in import as_text
 
 SECONDS = 5
 # GSM8K's closing line. Markdown headings start the same way, so a number must come next.
@@ -21,17 +22,9 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 def math_reward(response: str, answer: str | float) -> float:
     # math-verify's deadline is an alarm signal, which only the main thread can have.
     seconds = SECONDS if threading.current_thread() is threading.main_thread() else None
-    reference = _reference(_as_text(answer), seconds)
+    reference = _reference(as_text(answer), seconds)
     given = parse(_marked_answer(response) or response, parsing_timeout=seconds)
     return float(verify(reference, given, timeout_seconds=seconds))
-
-
-def _as_text(answer: str | float) -> str:
-    if isinstance(answer, str):
-        return answer
-    if isinstance(answer, int | float):
-        return format(Decimal(str(answer)), "f")  # LaTeX would read the e of 1e-05 as a constant
-    raise TypeError(f"the reference answer must be text or a number, not {answer!r}")
 
 
 @functools.lru_cache(maxsize=1024)

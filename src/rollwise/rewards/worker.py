@@ -1,4 +1,4 @@
-"""A process that runs the reward function, and the handle that talks to it and can kill it."""
+"""A process that runs reward functions, and the handle that talks to it and can kill it."""
 
 import asyncio
 import contextlib
@@ -8,31 +8,36 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from typing import Any, BinaryIO, Self
 
 import cloudpickle
 
+from rollwise import user_code
+from rollwise.config import RewardPart
 from rollwise.errors import RollwiseError
-from rollwise.rewards.function import RewardFunction, RewardSpec, Signature
+from rollwise.rewards.function import RewardFunction, Signature
+from rollwise.tasks import gather
 
 START_SECONDS = 600  # importing a reward file may load a model
+LAST_LOOK_SECONDS = 0.1
 _LENGTH_BYTES = 8
 
 
 class Worker:
-    signature: Signature
+    signatures: dict[str, Signature]
 
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self._process = process
 
     @classmethod
-    async def start(cls, spec: RewardSpec) -> Self:
+    async def start(cls, parts: Mapping[str, RewardPart]) -> Self:
         try:
-            pickled = cloudpickle.dumps(spec)
+            pickled = cloudpickle.dumps(parts)
         except Exception as error:
             raise RollwiseError(
                 f"the reward cannot be sent to a worker process ({error}); "
-                "set grading.workers = 0 to call it in this process"
+                "set its in_process, or grading.workers = 0, to call it in this process"
             ) from None
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-c", f"from {__name__} import serve; serve({os.getpid()})"),
@@ -43,7 +48,7 @@ class Worker:
         )
         worker = cls(process)
         try:
-            reply = await asyncio.wait_for(worker.ask(pickled), START_SECONDS)
+            reply = await worker.ask(pickled, START_SECONDS)
             if isinstance(reply, RollwiseError):
                 raise reply
         except BaseException as error:
@@ -51,13 +56,26 @@ class Worker:
             if isinstance(error, TimeoutError | EOFError):
                 raise RollwiseError("the reward's process died or hung as it started") from None
             raise
-        worker.signature = reply
+        worker.signatures = reply
         return worker
 
-    async def ask(self, message: Any) -> Any:
-        """Send a message and wait for the reply. Raises EOFError if the process has died."""
-        assert self._process.stdin and self._process.stdout
+    async def ask(self, message: Any, seconds: float) -> Any:
+        """Raises TimeoutError if it is late, and EOFError if the process has died."""
+        assert self._process.stdin
         self._process.stdin.write(_frame(message))
+        reading = asyncio.ensure_future(self._read())
+        try:
+            # Time in which the event loop was blocked is not the worker's: look once more.
+            if not (await asyncio.wait([reading], timeout=seconds))[0]:
+                await asyncio.wait([reading], timeout=LAST_LOOK_SECONDS)
+            if not reading.done():
+                raise TimeoutError
+            return reading.result()
+        finally:
+            reading.cancel()
+
+    async def _read(self) -> Any:
+        assert self._process.stdout
         length = int.from_bytes(await self._process.stdout.readexactly(_LENGTH_BYTES))
         return pickle.loads(await self._process.stdout.readexactly(length))
 
@@ -80,13 +98,16 @@ def serve(parent: int) -> None:
         replies.flush()
 
     try:
-        function = RewardFunction(pickle.loads(_receive(requests)))
+        with user_code.blamed("loading the reward in a worker"):
+            parts = pickle.loads(_receive(requests))
+            functions = {name: RewardFunction(part) for name, part in parts.items()}
     except RollwiseError as error:
         return reply(error)
-    reply(function.signature)
-    with asyncio.Runner() as runner:
-        while call := _receive(requests):
-            reply(runner.run(function.score(*call)))
+    reply({name: function.signature for name, function in functions.items()})
+    loop = asyncio.new_event_loop()
+    while calls := _receive(requests):
+        scores = (functions[name].score(call, seconds) for name, call, seconds in calls)
+        reply(loop.run_until_complete(gather(scores)))
     return None
 
 

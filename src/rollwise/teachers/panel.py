@@ -3,20 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rollwise.accelerator import Accelerator
 from rollwise.config import Config, TeacherConfig
 from rollwise.engines.vllm.client import Client, ServerError
 from rollwise.engines.vllm.launch import teacher_launch
-from rollwise.engines.vllm.launcher import Launcher
 from rollwise.engines.vllm.scoring import COMPLETIONS, Completions
 from rollwise.errors import RollwiseError
-from rollwise.learner.guidance import Guide
-from rollwise.model.fit import check_fit
-from rollwise.model.layers import in_float32
 from rollwise.model.loading import ModelFiles, load_tokenizer
-from rollwise.model.policy import Policy
-from rollwise.placement import Placement, check_launchable
+from rollwise.placement import check_launchable
 from rollwise.records import Group, Sample
+from rollwise.sites import Site
 from rollwise.tasks import gather
 from rollwise.teachers import vocabulary
 from rollwise.teachers.remote import RemoteTeacher, split_url
@@ -25,53 +20,38 @@ from rollwise.teachers.routing import route
 
 class Panel:
     def __init__(
-        self,
-        config: Config,
-        student: ModelFiles,
-        accelerator: Accelerator,
-        longest: int,
-        notify: Callable[[str], None],
+        self, config: Config, student: ModelFiles, longest: int, notify: Callable[[str], None]
     ) -> None:
         """`longest` is the longest prompt plus response."""
-        self._config, self._student, self._accelerator = config, student, accelerator
+        self._config, self._student, self._known_ids = config, student, student.known_ids
         self._longest, self._notify, self._members = longest, notify, config.guides()
-        self._known_ids = min(len(student.tokenizer), student.config.vocab_size)
         self._files: dict[str, ModelFiles] = {}
         self._remote: dict[str, RemoteTeacher] = {}
 
-    async def open(self, placement: Placement, launcher: Launcher) -> None:
-        """Check every member, and only then launch those that need a server."""
+    async def open(self, site: Site) -> dict[str, ModelFiles]:
+        """Check every member, then launch those that need a server. Returns the local ones."""
         for name, member in self._members.items():
             if member.url:
                 base, way = split_url(member.url)
                 client = Client.to_url(name, base, member.timeout, member.api_key_env)
-                launcher.stack.push_async_callback(client.close)
+                site.launcher.stack.push_async_callback(client.close)
                 await self._check_server(name, member, self._add_remote(name, client, way))
             else:
                 self._check_files(name, member)
-        for name, devices in placement.teachers.items():
+        for name, devices in site.placement.teachers.items():
             member, files = self._members[name], self._files[name]
             command, context = self._command(member), self._longest + 1
-            launch = teacher_launch(member, command, files, self._accelerator, devices, context)
+            launch = teacher_launch(member, command, files, site.accelerator, devices, context)
             self._notify(f"Starting vLLM for {name}, which can take minutes.")
-            self._add_remote(
-                name, launcher.start(f"vLLM {name}", launch, member.timeout), COMPLETIONS
-            )
+            client = await site.launcher.start(f"vLLM {name}", launch, member.timeout)
+            self._add_remote(name, client, COMPLETIONS)
+        return {name: files for name, files in self._files.items() if name not in self._remote}
 
     async def wait_until_up(self) -> None:
         for teacher in self._remote.values():
             if teacher.client.process:
                 await teacher.client.wait_until_up(self._config.engine.start_timeout)
                 await teacher.check(self._longest)
-
-    def load_guides(self) -> dict[str, Guide]:
-        """Load the local members. The learner calls those itself, one micro-batch at a time."""
-        return {
-            name: Guide(
-                name, member, self._known_ids, self._load(name) if member.is_local else None
-            )
-            for name, member in self._members.items()
-        }
 
     def names_for(self, columns: Mapping[str, Any]) -> tuple[str, ...]:
         chosen = (route(self._config, columns), "reference")
@@ -95,7 +75,7 @@ class Panel:
         return member.command or self._config.engine.command
 
     def _check_files(self, name: str, member: TeacherConfig) -> None:
-        files = self._files[name] = ModelFiles.open(str(member.model))
+        files = self._files[name] = ModelFiles.open(str(member.model), self._student.trusted)
         self._check_tokenizer(name, files.tokenizer)
         if files.config.vocab_size < self._known_ids:
             raise RollwiseError(
@@ -117,7 +97,7 @@ class Panel:
     async def _check_server(self, name: str, member: TeacherConfig, teacher: RemoteTeacher) -> None:
         await teacher.check(self._longest)
         if member.tokenizer:
-            self._check_tokenizer(name, load_tokenizer(member.tokenizer))
+            self._check_tokenizer(name, load_tokenizer(member.tokenizer, self._student.trusted))
             return
         asked = (teacher.client, teacher.model, self._student.tokenizer)
         try:
@@ -136,12 +116,3 @@ class Panel:
                 f"with {tokenizer.decode([theirs])!r}. It will teach the student not to stop, "
                 "unless the student's generation_config.json lists both as EOS."
             )
-
-    def _load(self, name: str) -> Policy:
-        device = self._accelerator
-        model = self._files[name].load_model(device.device, device.dtype).requires_grad_(False)
-        with in_float32(model):
-            fit = check_fit(model, self._config.trainer.fast_path)
-        if not fit.fast:
-            self._notify(f"{name} takes the plain, slower path: {fit.obstacle}.")
-        return Policy(model, fit, device)

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -99,12 +98,4 @@ class RemoteTeacher:
                 raise ServerError(f"{error}\n{way.if_missing}", 404) from None
             raise
         except BadReplyError as error:
-            status = 503 if _was_aborted(reply) else 200  # as a server that is shutting down does
-            raise self.client.error(f"answered {way.route} with {error}", status) from None
-
-
-def _was_aborted(reply: Any) -> bool:
-    match reply:
-        case {"choices": [{"finish_reason": "abort"}]}:
-            return True
-    return False
+            raise self.client.bad_reply(way.route, reply, error) from None

@@ -11,6 +11,7 @@ from rollwise.accelerator import Accelerator
 from rollwise.engines.embedded.batch import Batch, describe
 from rollwise.engines.embedded.cache import Caching, GatherLayout, slots_in, slots_of
 from rollwise.engines.embedded.requests import Request
+from rollwise.engines.embedded.routes import RouteCache
 from rollwise.engines.embedded.sampler import Sampler
 from rollwise.model.attention import Layout, hidden_states, packed_layout
 from rollwise.model.head import ChunkedHead
@@ -26,10 +27,15 @@ class Decoder:
     burst = 1  # steps between the host's visits
 
     def __init__(
-        self, model: Any, sampler: Sampler, eos_ids: Collection[int], accelerator: Accelerator
+        self,
+        model: Any,
+        sampler: Sampler,
+        eos_ids: Collection[int],
+        accelerator: Accelerator,
+        routes: RouteCache | None,
     ) -> None:
         self._model, self._head, self._sampler = model, ChunkedHead(model), sampler
-        self._accelerator = accelerator
+        self._accelerator, self._routes = accelerator, routes
         self._eos = self._on_device(np.array([*eos_ids, IDLE]))
 
     @torch.no_grad()
@@ -59,9 +65,8 @@ class Decoder:
         if any(tree.size for tree in trees):
             pack = Pack.of(trees)
             targets = self._accelerator.varying(self._on_device(np.concatenate(slots)))
-            layout = Caching(targets, packed_layout(pack, self._accelerator))
             tokens, positions = map(self._on_device, (pack.tokens, pack.positions))
-            hidden_states(self._model, tokens, positions, layout)
+            self._forward(tokens, positions, targets, packed_layout(pack, self._accelerator))
 
     def _step(self, batch: Batch[Tensor], layout: Layout) -> Draw:
         """Sample one token per row and advance `batch`, all on the device."""
@@ -69,11 +74,15 @@ class Decoder:
         offsets = (batch.lengths - 1).clamp(min=0)
         slots = self._accelerator.varying(slots_in(batch.pages, batch.tables, offsets) * active)
         positions = batch.trunk_lengths + offsets
-        hidden = hidden_states(self._model, batch.tokens, positions, Caching(slots, layout))
-        logits = self._head.logits(hidden)
+        logits = self._head.logits(self._forward(batch.tokens, positions, slots, layout))
         tokens, logprobs = self._sampler(logits, batch.temperatures, batch.seeds, offsets)
         state = [self._accelerator.varying(tensor) for tensor in (*batch[:3], tokens)]
         return self._accelerator.compile(_advance)(self._eos, *state), logprobs
+
+    def _forward(self, tokens: Tensor, positions: Tensor, slots: Tensor, layout: Layout) -> Tensor:
+        if self._routes:
+            self._routes.expect(slots)
+        return hidden_states(self._model, tokens, positions, Caching(slots, layout))
 
     def _on_device(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=self._accelerator.device)

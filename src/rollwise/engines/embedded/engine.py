@@ -12,14 +12,18 @@ from rollwise.accelerator import Accelerator
 from rollwise.algorithms.distribution import Cut
 from rollwise.config import Config
 from rollwise.engines import require_names
+from rollwise.engines.embedded.endings import Endings
 from rollwise.engines.embedded.paged import PagedGenerator
 from rollwise.engines.embedded.plain import PlainGenerator
 from rollwise.engines.embedded.requests import Request, Row
 from rollwise.engines.embedded.sampler import Sampler
 from rollwise.errors import RollwiseError
 from rollwise.model.fit import Fit
+from rollwise.model.policy import compute_dtypes
 from rollwise.records import Sample, unfinished
 from rollwise.tasks import gather
+
+WEIGHTS_AT_ONCE = 16  # gathered or merged ones take memory of their own
 
 
 class EmbeddedEngine:
@@ -33,16 +37,17 @@ class EmbeddedEngine:
         config: Config,
         accelerator: Accelerator,
         longest_prompt: int,
+        tokenizer: Any = None,
     ) -> None:
-        """Works on its own copy of `model`, which is in the compute precision."""
-        model = _frozen_copy(model)
+        """Takes over `model`, a `frozen_copy`. Only stop strings need the tokenizer."""
         sampler = Sampler(Cut(config.rollout.top_k, config.rollout.top_p), accelerator)
+        endings = Endings(eos_ids, config.rollout.stop, tokenizer)
         self.generator = (
             PagedGenerator(
-                model, fit.attention, sampler, eos_ids, config, accelerator, longest_prompt
+                model, fit.attention, sampler, endings, config, accelerator, longest_prompt
             )
             if fit.attention
-            else PlainGenerator(model, sampler, eos_ids)
+            else PlainGenerator(model, sampler, endings, config.trainer.router_replay)
         )
         self._parameters: dict[str, Tensor] = dict(model.named_parameters())
         self._version = 0
@@ -71,9 +76,10 @@ class EmbeddedEngine:
 
     async def load_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
         require_names(weights, self._parameters)
-        torch._foreach_copy_(
-            list(self._parameters.values()), [weights[n] for n in self._parameters]
-        )
+        names = list(weights)
+        for start in range(0, len(names), WEIGHTS_AT_ONCE):
+            some = names[start : start + WEIGHTS_AT_ONCE]
+            torch._foreach_copy_([self._parameters[n] for n in some], [weights[n] for n in some])
         self._version = version
 
     async def close(self) -> None:
@@ -98,7 +104,12 @@ class EmbeddedEngine:
                     request.done.set_exception(error)
 
 
-def _frozen_copy(model: Any) -> Any:
-    # Naming the copies in advance keeps deepcopy from copying gradients too.
-    copies = {id(p): torch.nn.Parameter(p.detach().clone(), False) for p in model.parameters()}
-    return copy.deepcopy(model, copies)
+def frozen_copy(model: Any, accelerator: Accelerator) -> Any:
+    """On the device, and in the compute precision."""
+    dtypes, device = compute_dtypes(model, accelerator.dtype), accelerator.device
+    # Naming the copies in advance keeps deepcopy from making its own, with their gradients.
+    copies = {
+        id(parameter): torch.nn.Parameter(parameter.data.to(device, dtypes[name], copy=True), False)
+        for name, parameter in model.named_parameters()
+    }
+    return copy.deepcopy(model, copies).to(device)

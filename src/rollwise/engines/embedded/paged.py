@@ -1,7 +1,6 @@
 """The fast path's generator: the scheduler and the decoder, working in turns."""
 
 import asyncio
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -10,14 +9,17 @@ from rollwise.accelerator import GIB, Accelerator
 from rollwise.config import Config
 from rollwise.engines.embedded.cache import attach_cache, page_bytes
 from rollwise.engines.embedded.decoder import IDLE, Decoder
+from rollwise.engines.embedded.endings import Endings
 from rollwise.engines.embedded.fusion import fuse_projections
 from rollwise.engines.embedded.requests import Request
+from rollwise.engines.embedded.routes import RouteCache
 from rollwise.engines.embedded.sampler import Sampler
 from rollwise.engines.embedded.scheduler import Scheduler, pages_for
 from rollwise.errors import RollwiseError
 from rollwise.model.attention import use_our_attention
 from rollwise.model.fit import AttentionShape
 from rollwise.model.layers import install_runners
+from rollwise.model.routing import Routers
 
 DEFAULT_SHARE = 0.5  # of the memory that is free once the weights and the optimizer are in place
 MIN_ROWS, MAX_ROWS = 64, 1024
@@ -29,12 +31,12 @@ class PagedGenerator:
         model: Any,
         shape: AttentionShape,
         sampler: Sampler,
-        eos_ids: Collection[int],
+        endings: Endings,
         config: Config,
         accelerator: Accelerator,
         longest_prompt: int,
     ) -> None:
-        self._eos_ids, self._cached_version = eos_ids, 0
+        self._endings, self._cached_version = endings, 0
         use_our_attention(model)
         fuse_projections(model)
         install_runners(model, accelerator)
@@ -44,11 +46,14 @@ class PagedGenerator:
         pages = _cache_pages(model, shape, config, accelerator, longest_prompt, rows)
         attach_cache(model, shape, pages, accelerator)
         self.scheduler = Scheduler(pages, rows)
-        self._decoder = Decoder(model, sampler, eos_ids, accelerator)
+        replays = config.trainer.router_replay
+        self._routes = RouteCache(Routers(model), pages, accelerator.device) if replays else None
+        parts = (model, sampler, endings.eos_ids, accelerator, self._routes)
+        self._decoder = Decoder(*parts)
         if accelerator.has_kernels:
             from rollwise.engines.embedded.graphs import GraphDecoder
 
-            self._decoder = GraphDecoder(model, sampler, eos_ids, accelerator)
+            self._decoder = GraphDecoder(*parts)
             self._decoder.prepare(shape, pages, rows)
 
     def rows_per_request(self, prompt_length: int, max_tokens: int) -> int:
@@ -74,7 +79,9 @@ class PagedGenerator:
         tokens, logprobs = (torch.stack(column, 1).tolist() for column in zip(*draws, strict=True))
         for (request, row), ids, values in zip(rows, tokens, logprobs, strict=False):
             count = len(ids) - ids.count(IDLE)
-            request.record(row, ids[:count], values[:count], version, self._eos_ids)
+            request.record(row, ids[:count], values[:count], version, self._endings)
+        if self._routes:
+            self._routes.hand_out(rows)
         return scheduler.retire()
 
 

@@ -1,16 +1,17 @@
 """The plain path's generator: transformers' own `generate` and cache, with our sampler."""
 
 import asyncio
-from collections import deque
-from collections.abc import Collection
+from collections import defaultdict, deque
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from rollwise.engines.embedded.endings import Endings
 from rollwise.engines.embedded.requests import Request, Row
 from rollwise.engines.embedded.sampler import Sampler
+from rollwise.model.routing import Routers
 
 MAX_ROWS = 16
 
@@ -18,8 +19,9 @@ MAX_ROWS = 16
 class PlainGenerator:
     """Batches only rows of one prompt and one length, since padding harms some architectures."""
 
-    def __init__(self, model: Any, sampler: Sampler, eos_ids: Collection[int]) -> None:
-        self._model, self._sampler, self._eos_ids = model, sampler, eos_ids
+    def __init__(self, model: Any, sampler: Sampler, endings: Endings, replays: bool) -> None:
+        self._model, self._sampler, self._endings = model, sampler, endings
+        self._routers, eos_ids = Routers(model) if replays else None, endings.eos_ids
         self._waiting: deque[Request] = deque()
         # The checkpoint's own penalties and cuts must not reach the logits.
         model.generation_config = GenerationConfig(
@@ -53,6 +55,11 @@ class PlainGenerator:
             draws.append(self._sampler(logits, temperatures, seeds, places))
             return torch.full_like(logits, -torch.inf).scatter_(1, draws[-1][0][:, None], 0.0)
 
+        chosen: dict[int, list[Tensor]] = defaultdict(list)  # by layer: [rows, tokens, k]
+        if self._routers:
+            self._routers.listener = lambda layer, experts: chosen[layer].append(
+                experts.unflatten(0, (len(rows), -1))
+            )
         self._model.generate(
             inputs,
             attention_mask=torch.ones_like(inputs),
@@ -61,5 +68,12 @@ class PlainGenerator:
         )
         tokens, logprobs = (torch.stack(column, 1).tolist() for column in zip(*draws, strict=True))
         for row, ids, values in zip(rows, tokens, logprobs, strict=True):
-            count = next((i + 1 for i, token in enumerate(ids) if token in self._eos_ids), len(ids))
-            request.record(row, ids[:count], values[:count], version, self._eos_ids)
+            request.record(row, ids, values, version, self._endings)
+        if self._routers:
+            size = (len(rows), inputs.shape[1] + len(draws) - 1, *self._routers.shape)
+            routes = torch.zeros(size, dtype=torch.int16)
+            for layer, parts in chosen.items():
+                routes[:, :, layer] = torch.cat(parts, 1)[:, : size[1]]
+            for sample, of_row in zip((row.sample for row in rows), routes.numpy(), strict=True):
+                computed = request.trunk_length + len(sample.token_ids)
+                sample.add_routes(of_row[sample.routed_tokens : computed])

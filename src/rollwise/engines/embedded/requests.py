@@ -1,9 +1,10 @@
 """What the engine is asked for."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from rollwise.engines.embedded.endings import Endings
 from rollwise.records import Sample
 
 
@@ -32,11 +33,13 @@ class Request:
         return len(self.prompt) - 1
 
     def record(
-        self, row: Row, tokens: list[int], logprobs: list[float], version: int, eos: Collection[int]
+        self, row: Row, tokens: list[int], logprobs: list[float], version: int, endings: Endings
     ) -> None:
+        """Keeps the tokens up to the end of the turn."""
         sample = row.sample
-        sample.extend(tokens, logprobs, version)
-        if tokens[-1] in eos:
+        end = endings.find(sample.token_ids[sample.turn_start() :] if endings.texts else (), tokens)
+        sample.extend(tokens[:end], logprobs[:end], version)
+        if end:
             sample.finish = "stop"
         elif len(sample.token_ids) >= self.max_tokens:
             sample.finish = "length"

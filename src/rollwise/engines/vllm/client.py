@@ -3,17 +3,14 @@
 import asyncio
 import json
 import os
-from pathlib import Path
 from typing import Any, Self
 
-import aiohttp
-
-from rollwise.engines.vllm.process import ServerProcess
+from rollwise.engines.vllm.process import Process
+from rollwise.engines.vllm.wire import HttpWire, OversizeError, Wire
 from rollwise.errors import RollwiseError
 
-MAX_REPLY_BYTES = 2**29
 RETRY_PAUSES = (0.2, 0.5, 1.0)  # too short for a restarted server, with other weights, to answer
-POLL_SECONDS = 0.25
+POLL_SECONDS, HEALTH_SECONDS = 0.25, 30
 KEY_VARIABLE = "VLLM_API_KEY"
 
 
@@ -22,42 +19,39 @@ class ServerError(RollwiseError):
         super().__init__(message)
         self.status = status  # None if no answer came
 
+    @property
+    def is_loss(self) -> bool:
+        """Whether the server has failed, and not just this request."""
+        return self.status is None or self.status >= 500
+
 
 class Client:
     def __init__(
         self,
         name: str,
-        base: str,
-        connector: aiohttp.BaseConnector,
+        wire: Wire,
         timeout: float,
-        process: ServerProcess | None = None,
+        process: Process | None = None,
         key_variable: str = KEY_VARIABLE,
     ) -> None:
-        self.name, self.process, self._base, self._timeout = name, process, base, timeout
-        self._key_variable = key_variable
-        key = self._key = os.environ.get(key_variable, "").strip()
-        self._session = aiohttp.ClientSession(
-            connector=connector,
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=aiohttp.ClientTimeout(total=None),
-        )
-
-    # No connection is kept alive: the server closes one that idles for a training step.
-    @classmethod
-    def to_socket(cls, name: str, socket: Path, timeout: float, process: ServerProcess) -> Self:
-        connector = aiohttp.UnixConnector(str(socket), force_close=True, limit=0)
-        return cls(name, "http://localhost", connector, timeout, process)
+        self.name, self.process, self._wire, self._timeout = name, process, wire, timeout
+        self._key_variable, self._key = key_variable, os.environ.get(key_variable, "").strip()
+        self._ended = False
 
     @classmethod
     def to_url(cls, role: str, url: str, timeout: float, key_variable: str = KEY_VARIABLE) -> Self:
-        base, connector = (
-            url.rstrip("/").removesuffix("/v1"),
-            aiohttp.TCPConnector(force_close=True, limit=0),
-        )
-        return cls(f"{role} at {base}", base, connector, timeout, key_variable=key_variable)
+        base = url.rstrip("/").removesuffix("/v1")
+        return cls(f"{role} at {base}", HttpWire(base), timeout, key_variable=key_variable)
 
     async def close(self) -> None:
-        await self._session.close()
+        await self._wire.close()
+
+    async def end_server(self) -> None:
+        """Of a server that we launched."""
+        if self.process and not self._ended:
+            await self.process.stop()
+            self._ended = True
+            await self.close()
 
     async def get(self, route: str) -> Any:
         return await self._repeatable("GET", route, None)
@@ -81,13 +75,34 @@ class Client:
                 await asyncio.sleep(POLL_SECONDS)
         raise self.error(f"was not ready after engine.start_timeout ({seconds:g} s)")
 
+    async def fault(self) -> ServerError | None:
+        """Why the server is lost, if it is."""
+        try:
+            self.check_alive()
+            await asyncio.wait_for(self._call("GET", "/health", None, None), HEALTH_SECONDS)
+        except TimeoutError:
+            return self.error("does not answer")
+        except ServerError as error:
+            return error
+        return None
+
     def check_alive(self) -> None:
         if self.process and (status := self.process.exit_status()) is not None:
             raise self.error(f"exited with status {status}")
 
     def error(self, what: str, status: int | None = None) -> ServerError:
-        log = f"\n{self.process.last_words()}" if self.process else ""
-        return ServerError(f"{self.name} {what}{log}", status)
+        log = f"\n{self.process.log.last_words()}" if self.process else ""
+        message = f"{self.name} {what}{log}"
+        return ServerError(message.replace(self._key, "<key>") if self._key else message, status)
+
+    def bad_reply(self, route: str, reply: Any, fault: Exception) -> ServerError:
+        """A server that is shutting down aborts its requests, and still answers 200."""
+        match reply:
+            case {"choices": [*choices]}:
+                ends = [c.get("finish_reason") for c in choices if isinstance(c, dict)]
+            case _:
+                ends = []
+        return self.error(f"answered {route} with {fault}", 503 if "abort" in ends else 200)
 
     async def _repeatable(
         self, method: str, route: str, body: Any, headers: dict[str, str] | None = None
@@ -96,7 +111,7 @@ class Client:
             try:
                 return await self._call(method, route, body, headers)
             except ServerError as error:
-                if error.status != 503 and not isinstance(error.__cause__, aiohttp.ClientError):
+                if error.status != 503 and not isinstance(error.__cause__, ConnectionError):
                     raise
             await asyncio.sleep(pause)
             self.check_alive()
@@ -105,27 +120,25 @@ class Client:
     async def _call(
         self, method: str, route: str, body: Any, headers: dict[str, str] | None
     ) -> Any:
-        content = bytearray()
+        key = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        if self._ended:
+            raise self.error("has been stopped")
         try:
-            async with (
-                asyncio.timeout(self._timeout),
-                self._session.request(
-                    method, self._base + route, json=body, headers=headers, allow_redirects=False
-                ) as reply,
-            ):
-                async for block in reply.content.iter_any():
-                    content += block
-                    if len(content) > MAX_REPLY_BYTES:
-                        raise self.error(f"sent over {MAX_REPLY_BYTES:,} bytes for {route}", 200)
+            async with asyncio.timeout(self._timeout):
+                status, content = await self._wire.exchange(
+                    method, route, body, key | (headers or {})
+                )
         except TimeoutError:
             raise self.error(f"did not answer {route} within {self._timeout:g} s") from None
-        except aiohttp.ClientError as error:
+        except ConnectionError as error:
             raise self.error(f"did not answer {route}: {error}") from error
+        except OversizeError as error:
+            raise self.error(f"sent {error} for {route}", 200) from None
         excerpt = content[:2000].decode(errors="replace")
         excerpt = (excerpt.replace(self._key, "<key>") if self._key else excerpt)[:500]
-        if reply.status != 200:
-            hint = f" Set {self._key_variable} to its key." if reply.status == 401 else ""
-            raise self.error(f"answered {route} with {reply.status}: {excerpt}{hint}", reply.status)
+        if status != 200:
+            hint = f" Set {self._key_variable} to its key." if status == 401 else ""
+            raise self.error(f"answered {route} with {status}: {excerpt}{hint}", status)
         try:
             return json.loads(content) if content else None
         except (ValueError, RecursionError):

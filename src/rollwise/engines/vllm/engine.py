@@ -1,44 +1,37 @@
-"""The engine over a set of vLLM replicas: balancing, weight syncs, and sleep."""
+"""The engine over a set of vLLM replicas: balancing, weight syncs, sleep and restarts."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
-from torch import Tensor
-
-from rollwise.config import Config
-from rollwise.engines import require_names
+from rollwise.engines.vllm.client import ServerError
 from rollwise.engines.vllm.completions import Ask
 from rollwise.engines.vllm.replica import Replica
-from rollwise.engines.vllm.transports import Transport, Weights
-from rollwise.errors import RollwiseError
+from rollwise.engines.vllm.servers import Servers
+from rollwise.engines.vllm.transports import LAST_WORDS_SECONDS, Transport
+from rollwise.errors import RankLostError, RollwiseError
+from rollwise.rank import Ranks
 from rollwise.records import Sample, unfinished
 from rollwise.tasks import gather
 
 GROUPS_PER_COPY = 128
-LAST_WORDS_SECONDS = 2
 
 
 class VllmEngine:
-    def __init__(
-        self,
-        replicas: Sequence[Replica],
-        transport: Transport,
-        rename: Callable[[Mapping[str, Tensor]], Weights],
-        names: Collection[str],
-        eos_ids: Collection[int],
-        config: Config,
-    ) -> None:
-        """`rename` turns the weights called `names` into those of the checkpoint."""
-        self.replicas, self.transport = replicas, transport
-        self._names = names
-        self._rename, self._eos_ids, self._rollout = rename, eos_ids, config.rollout
+    def __init__(self, servers: Servers, transport: Transport, ranks: Ranks, ask: Ask) -> None:
+        """`ask` holds what all requests have in common."""
+        self.replicas, self.transport = list(servers.replicas), transport
+        self._servers, self._ranks, self._ask = servers, ranks, ask
+        self.after_sync: Callable[[], Awaitable[None]] | None = None
+        self.learner_idle = asyncio.Lock()  # whoever holds it may read the weights, or train them
         # Further groups wait here, not in a server's queue, for whichever replica frees up first.
         self._groups_in_flight = asyncio.Semaphore(
-            GROUPS_PER_COPY * sum(r.copies for r in replicas)
+            GROUPS_PER_COPY * sum(replica.copies for replica in self.replicas)
         )
+        self._rows = [0] * len(self.replicas)  # in flight
         self._version: int | None = None  # None while not every worker is known to hold it
-        self._asleep, self._syncing = False, asyncio.Lock()
+        self._connected = self._mid_send = False
+        self._recovering, self._syncing = asyncio.Lock(), asyncio.Lock()
 
     async def generate(
         self, prompt: Sequence[int], samples: Sequence[Sample], max_tokens: int, temperature: float
@@ -48,8 +41,11 @@ class VllmEngine:
         # vLLM takes one request for all only if they are new, random and seeded in a row.
         alike = all(s.seed == first + i and not s.token_ids for i, s in enumerate(samples))
         parts = [samples] if alike and temperature and samples else [[s] for s in samples]
-        async with self._least_loaded(len(samples)) as replica:
-            await gather(self._extend(replica, prompt, p, max_tokens, temperature) for p in parts)
+        async with self._least_loaded(len(samples)) as place:
+            await gather(
+                self._extend(place, self._ask.for_samples(prompt, p, max_tokens, temperature), p)
+                for p in parts
+            )
 
     async def score(self, tokens: Sequence[int]) -> list[tuple[str, list[float]]]:
         """The log-probabilities of `tokens[1:]` from each copy of the model, with its server."""
@@ -58,68 +54,104 @@ class VllmEngine:
         return [(replica.client.name, one) for replica, copies in pairs for one in copies]
 
     async def sleep(self) -> None:
-        """Give up device memory until the next `load_weights`."""
-        self._asleep, self._version = True, None
-        await gather(replica.sleep() for replica in self.replicas)
-
-    async def load_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
-        # A worker notices a missing parameter, but not a missing part of a fused one.
-        require_names(weights, self._names)
-        try:
-            async with self._syncing:
-                await self._update(weights, version)
-        except RollwiseError:
-            if any(replica.client.process for replica in self.replicas):
-                await asyncio.sleep(LAST_WORDS_SECONDS)  # a server's death explains more
-                self.check_alive()
-            raise
-
-    def check_alive(self) -> None:
-        for replica in self.replicas:
-            replica.client.check_alive()
-
-    async def _update(self, weights: Mapping[str, Tensor], version: int) -> None:
+        """Give up device memory until the next sync."""
         self._version = None
-        # The KV cache wakes last, so that the update has its memory to work in.
-        if self._asleep:
-            await gather(replica.wake("weights") for replica in self.replicas)
-        await gather(replica.pause() for replica in self.replicas)
-        await self.transport.send(self._rename(weights), version)
-        await gather(replica.clear_cache() for replica in self.replicas)
-        if self._asleep:
-            await gather(replica.wake("kv_cache") for replica in self.replicas)
-        self._asleep, self._version = False, version
-        await gather(replica.resume() for replica in self.replicas)
 
-    async def _extend(
-        self,
-        replica: Replica,
-        prompt: Sequence[int],
-        samples: Sequence[Sample],
-        max_tokens: int,
-        temperature: float,
-    ) -> None:
-        # A request that outlives a sync goes on under the new weights. Not every vLLM says from
-        # which token on, so all of its tokens count as being of the version that it began with.
-        async with self._syncing:
-            version, made = self._version, samples[0].token_ids
-        if version is None:
-            raise RollwiseError("vLLM was asked to generate without a completed weight sync")
-        # Its random stream starts over with each request, so a continuation needs another seed.
-        seed = (samples[0].seed + len(made) * 2**32) % 2**63
-        cut = (self._rollout.top_k, self._rollout.top_p)
-        remaining = max_tokens - len(made)
-        ask = Ask([*prompt, *made], len(samples), seed, remaining, temperature, self._eos_ids, *cut)
-        for sample, completion in zip(samples, await replica.complete(ask), strict=True):
+        async def put_to_sleep(replica: Replica) -> None:
+            try:
+                await replica.sleep()
+            except ServerError as error:
+                if not (error.is_loss and self._servers.can_restart):
+                    raise
+                await replica.client.end_server()  # the sync will replace it
+
+        await gather(map(put_to_sleep, self.replicas))
+
+    async def sync(self) -> None:
+        async with self._recovering:
+            await self._sync()
+
+    async def _sync(self) -> None:
+        async with self.learner_idle, self._syncing:
+            while True:
+                try:
+                    return await self._update()
+                except RankLostError:
+                    raise
+                except RollwiseError as error:
+                    lost, cause = await self._find_lost(error)
+                    if not lost:
+                        raise
+                # Workers that were waiting for a dead one in a collective never come back.
+                await self._servers.restart(self.replicas if self._mid_send else lost, cause)
+
+    async def _update(self) -> None:
+        self._version, self._mid_send = None, False
+        version = await self._ranks.one(lambda rank: rank.learner.version)
+        # A new server holds the weights that it loaded by itself, so it joins only now.
+        if self.replicas != self._servers.replicas:
+            self.replicas, self._connected = list(self._servers.replicas), False
+        # The KV cache wakes last, so that the update has its memory to work in.
+        asleep = [replica for replica in self.replicas if replica.asleep]
+        await gather(replica.wake("weights") for replica in asleep)
+        await gather(replica.pause() for replica in self.replicas)
+        self._mid_send = True
+        if not self._connected:
+            await self.transport.connect(self.replicas)
+            self._connected = True
+        await self.transport.send(version)
+        self._mid_send = False
+        await gather(replica.clear_cache() for replica in self.replicas)
+        await gather(replica.wake("kv_cache") for replica in asleep)
+        await gather(replica.resume() for replica in self.replicas)
+        if self.after_sync:
+            await self.after_sync()
+        self._version = version
+
+    async def _find_lost(self, error: RollwiseError) -> tuple[list[Replica], RollwiseError]:
+        """Of the servers that we launched. A server's death explains more than its effects."""
+        launched = [replica for replica in self.replicas if replica.client.process]
+        await asyncio.sleep(LAST_WORDS_SECONDS if launched else 0)
+        faults = await gather(replica.client.fault() for replica in launched)
+        lost = [replica for replica, fault in zip(launched, faults, strict=True) if fault]
+        if not lost and launched and isinstance(error, ServerError) and error.is_loss:
+            lost = launched  # one hangs, and still says that it is healthy
+        return lost, next(filter(None, faults), error)
+
+    async def _extend(self, place: int, ask: Ask, samples: Sequence[Sample]) -> None:
+        while True:
+            # A request that outlives a sync goes on under the new weights. Not every vLLM says
+            # from which token on, so all its tokens count as of the version that it began with.
+            async with self._syncing:
+                replica, version = self.replicas[place], self._version
+            if version is None:
+                raise RollwiseError("vLLM was asked to generate without a completed weight sync")
+            try:
+                completions = await replica.complete(ask)
+                break
+            except ServerError as error:
+                if not error.is_loss:
+                    raise
+                await self._recover(replica, error)
+        for sample, completion in zip(samples, completions, strict=True):
             sample.extend(completion.token_ids, completion.logprobs, version)
             sample.finish = completion.finish
+            if completion.routes is not None:
+                sample.add_routes(completion.routes[sample.routed_tokens :])
+
+    async def _recover(self, replica: Replica, error: ServerError) -> None:
+        async with self._recovering:
+            if replica in self._servers.replicas:  # or another request has seen to it
+                await self._servers.restart([replica], error)
+                await self._sync()
 
     @contextlib.asynccontextmanager
-    async def _least_loaded(self, rows: int) -> AsyncIterator[Replica]:
+    async def _least_loaded(self, rows: int) -> AsyncIterator[int]:
         async with self._groups_in_flight:
-            replica = min(self.replicas, key=lambda replica: replica.rows / replica.copies)
-            replica.rows += rows
+            loads = [n / r.copies for n, r in zip(self._rows, self.replicas, strict=True)]
+            place = loads.index(min(loads))
+            self._rows[place] += rows
             try:
-                yield replica
+                yield place
             finally:
-                replica.rows -= rows
+                self._rows[place] -= rows

@@ -1,6 +1,5 @@
 """The command and the environment that start a vLLM server."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +18,7 @@ TEACHER_BATCH_TOKENS = 4096  # vLLM keeps no memory aside for the logits of a ba
 @dataclass(frozen=True)
 class Launch:
     command: list[str]
-    environment: dict[str, str]
+    environment: dict[str, str]  # on top of that of the machine where it runs
 
 
 def engine_launch(
@@ -35,14 +34,15 @@ def engine_launch(
     flags = {
         "--tensor-parallel-size": engine.tp,
         "--max-model-len": context,
-        "--max-num-seqs": max(min(rows, MAX_ROWS), MIN_ROWS, rollout.samples),
+        "--max-num-seqs": max(min(rows, MAX_ROWS), MIN_ROWS, rollout.samples, config.eval.samples),
         "--gpu-memory-utilization": memory.fraction and round(memory.fraction, 4),
         "--logprobs-mode": "processed_logprobs",
         "--worker-extension-cls": EXTENSION,
         "--enable-sleep-mode": memory.sleeps and not accelerator.is_cpu,
+        "--enable-return-routed-experts": config.trainer.router_replay,
+        "--skip-tokenizer-init": not rollout.stop,
     }
-    path = os.pathsep.join(filter(None, [str(STANDALONE), os.environ.get("PYTHONPATH")]))
-    environment = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": path}
+    environment = {"VLLM_SERVER_DEV_MODE": "1"}
     environment |= accelerator.vllm_environment(devices, memory.sleeps)
     return _launch(engine.command, files, accelerator, flags, engine.args, environment)
 
@@ -81,11 +81,11 @@ def _launch(
         "--generation-config": "vllm",
         "--language-model-only": files.multimodal,  # the learner has no other towers
         "--skip-tokenizer-init": True,
+        "--trust-remote-code": files.trusted,
         "--disable-log-stats": True,
         "--disable-uvicorn-access-log": True,
     }
     words = [*command, files.name]
     for flag, value in {**common, **flags}.items():
         words += [flag] if value is True else [flag, str(value)] if value else []
-    defaults = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
-    return Launch([*words, *passed_on], defaults | dict(os.environ) | needed)
+    return Launch([*words, *passed_on], needed)

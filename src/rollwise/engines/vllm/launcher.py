@@ -2,36 +2,43 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
+import secrets
 import tempfile
 from pathlib import Path
 
 from rollwise.engines.vllm.client import Client
 from rollwise.engines.vllm.launch import Launch
-from rollwise.engines.vllm.process import ServerProcess
+from rollwise.engines.vllm.process import Log, Process, ServerProcess
+from rollwise.engines.vllm.wire import HttpWire, Wire
+from rollwise.tasks import gather
 
 
 class Launcher:
+    """On this machine."""
+
     def __init__(self, logs: Path, stack: contextlib.AsyncExitStack) -> None:
         self.logs, self.stack = logs, stack
-        # vLLM's control routes ignore its API key. What guards them is that only this user can
-        # enter the folder that holds the sockets.
-        self.private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollwise-")))
-        self._processes: list[ServerProcess] = []
-        stack.callback(self._stop)
+        self._folders = stack.enter_context(contextlib.ExitStack())
+        self._clients: list[Client] = []
+        stack.push_async_callback(lambda: gather(client.end_server() for client in self._clients))
 
-    def start(self, name: str, launch: Launch, timeout: float) -> Client:
-        """Returns at once. The server logs to a file called after `name`."""
-        socket = self.private / f"{len(self._processes)}.sock"
+    @functools.cached_property
+    def private(self) -> Path:
+        """vLLM's control routes ignore its API key. Only this user can enter this folder."""
+        folder = tempfile.TemporaryDirectory(prefix="rollwise-", ignore_cleanup_errors=True)
+        return Path(self._folders.enter_context(folder))
+
+    async def start(self, name: str, launch: Launch, timeout: float) -> Client:
+        """The server is not up yet. It logs to a file called after `name`."""
+        log = Log(self.logs.resolve() / f"{re.sub(r'[^a-z0-9.]+', '-', name.lower())}.log")
+        wire, process = await self.spawn(name, launch, log)
+        self._clients.append(Client(name, wire, timeout, process))
+        return self._clients[-1]
+
+    async def spawn(self, name: str, launch: Launch, log: Log) -> tuple[Wire, Process]:
+        socket = self.private / f"{secrets.token_hex(4)}.sock"  # never that of a lost server
         launch = dataclasses.replace(launch, command=[*launch.command, "--uds", str(socket)])
-        log = self.logs / f"{re.sub(r'[^a-z0-9.]+', '-', name.lower())}.log"
-        self._processes.append(ServerProcess(launch, log, self.private))
-        client = Client.to_socket(name, socket, timeout, self._processes[-1])
-        self.stack.push_async_callback(client.close)
-        return client
-
-    def _stop(self) -> None:
-        for process in self._processes:
-            process.begin_stopping()
-        for process in self._processes:
-            process.wait()
+        process = ServerProcess(launch, log, self.private)
+        return HttpWire.to_socket(socket), process

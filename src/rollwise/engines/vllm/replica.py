@@ -1,5 +1,6 @@
 """One vLLM server: checking that it is what a run needs, sampling from it, and pausing it."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -20,7 +21,7 @@ class Replica:
     workers: int
     copies: int  # of the model: more than one under vLLM's own data parallelism
     has_extension: bool
-    rows: int = 0  # in flight
+    asleep: bool = False
 
     @classmethod
     async def inspect(cls, client: Client, vocabulary: int, context: int, dtype: str) -> Self:
@@ -45,9 +46,9 @@ class Replica:
             )
         return cls(client, model, vocabulary, workers, workers // per_copy, has_extension)
 
-    async def check_logprobs_mode(self) -> None:
+    async def check_sampling(self, common: Ask) -> None:
         """A nucleus of one token has probability 1, unless the server reports raw values."""
-        ask = Ask([0, 1], 1, 0, 1, temperature=2.0, eos_ids=(), top_p=1e-6)
+        ask = dataclasses.replace(common, prompt=[0, 1], temperature=2.0, top_p=1e-6)
         if (await self.complete(ask))[0].logprobs[0] < -1e-4:
             raise self.client.error(
                 "reports log-probabilities from before temperature and top-p; "
@@ -59,7 +60,7 @@ class Replica:
         try:
             return ask.parse(reply, self.vocabulary)
         except BadReplyError as error:
-            raise self.client.error(f"answered {completions.ROUTE} with {error}") from None
+            raise self.client.bad_reply(completions.ROUTE, reply, error) from None
 
     async def score(self, tokens: Sequence[int]) -> list[list[float]]:
         """The log-probabilities of `tokens[1:]`, from each copy of the model."""
@@ -69,14 +70,14 @@ class Replica:
         try:
             return [COMPLETIONS.parse(reply, tokens, 1, 0).logprobs.tolist() for reply in replies]
         except BadReplyError as error:
-            raise self.client.error(f"answered {completions.ROUTE} with {error}") from None
+            raise self.client.bad_reply(completions.ROUTE, replies[0], error) from None
 
     async def call_workers(self, method: str, **kwargs: str) -> list[Any]:
         """The results from the workers of the first copy; vLLM passes on no others."""
         reply = await self.client.post("/collective_rpc", {"method": method, "kwargs": kwargs})
         results = reply.get("results") if isinstance(reply, dict) else None
         if not isinstance(results, list) or len(results) != self.workers // self.copies:
-            raise self.client.error(f"did not answer for each of its workers: {reply!r:.200}")
+            raise self.client.error(f"did not answer for each of its workers: {reply!r:.200}", 200)
         return results
 
     async def pause(self) -> None:
@@ -89,15 +90,17 @@ class Replica:
         reply = await self.client.post("/reset_prefix_cache?reset_running_requests=true")
         if reply and not reply.get("success"):  # 0.23 answers with no body
             raise self.client.error(
-                "could not clear its prefix cache, which holds old weights' work"
+                "could not clear its prefix cache, which holds old weights' work", 200
             )
 
     async def sleep(self) -> None:
         # Level 2 drops the weights without a copy to the host: new ones come before it is used.
+        self.asleep = True
         await self.client.post("/sleep?level=2")
 
     async def wake(self, part: str) -> None:
         await self.client.post(f"/wake_up?tags={part}")
+        self.asleep = part != "kv_cache"
 
 
 async def _inspect_config(client: Client, dtype: str) -> bool:

@@ -1,20 +1,15 @@
-"""Launching vLLM's servers, or attaching to running ones, and connecting the weight sync."""
+"""Launching vLLM's servers, or attaching to running ones, and replacing those that are lost."""
 
-from typing import Any
-from urllib.parse import urlsplit
+from collections.abc import Callable, Sequence
 
-from rollwise.accelerator import Accelerator
 from rollwise.config import Config
-from rollwise.engines.vllm import buckets
 from rollwise.engines.vllm.client import Client
-from rollwise.engines.vllm.engine import VllmEngine
 from rollwise.engines.vllm.launch import EXTENSION, engine_launch
-from rollwise.engines.vllm.launcher import Launcher
 from rollwise.engines.vllm.replica import Replica
-from rollwise.engines.vllm.transports import FolderTransport, Transport, WorkerTransport
-from rollwise.model.export import CheckpointNames
+from rollwise.errors import RollwiseError
 from rollwise.model.loading import ModelFiles
-from rollwise.placement import MemoryShare, Placement
+from rollwise.placement import MemoryShare
+from rollwise.sites import Site
 from rollwise.tasks import gather
 
 
@@ -25,19 +20,24 @@ class Servers:
         self,
         config: Config,
         files: ModelFiles,
-        accelerator: Accelerator,
+        site: Site,
         context: int,
-        launcher: Launcher,
+        notify: Callable[[str], None],
     ) -> None:
-        self._config, self._files, self._accelerator = config, files, accelerator
-        self._context, self._launcher = context, launcher
+        self._config, self._files, self._site = config, files, site
+        self._context, self._notify = context, notify
+        self._restarts_left = 0 if config.engine.url else config.engine.restarts
         self.replicas: list[Replica] = []
+
+    @property
+    def can_restart(self) -> bool:
+        return self._restarts_left > 0
 
     async def attach(self) -> None:
         engine = self._config.engine
         clients = [Client.to_url("vLLM", url, engine.timeout) for url in engine.url]
         for client in clients:
-            self._launcher.stack.push_async_callback(client.close)
+            self._site.launcher.stack.push_async_callback(client.close)
         self.replicas = await gather(map(self._inspect, clients))
         lacking = [replica for replica in self.replicas if not replica.has_extension]
         if lacking and engine.sync == "broadcast":
@@ -45,43 +45,32 @@ class Servers:
                 f"needs --worker-extension-cls {EXTENSION} for broadcasts"
             )
 
-    async def launch(self, placement: Placement, memory: MemoryShare) -> None:
-        config, clients = self._config, []
-        for number, devices in enumerate(placement.replicas):
-            launch = engine_launch(
-                config, self._files, self._accelerator, devices, memory, self._context
-            )
-            clients.append(
-                self._launcher.start(f"vLLM replica {number}", launch, config.engine.timeout)
-            )
-        self.replicas = await gather(map(self._inspect, clients))
+    async def launch(self, memory: MemoryShare) -> None:
+        self._memory = memory
+        self.replicas = await gather(map(self._start, range(len(self._site.placement.replicas))))
 
-    async def connect(self, model: Any) -> VllmEngine:
-        config, rename = self._config, CheckpointNames(model)
-        weights = dict(model.named_parameters())
-        capacity = buckets.capacity_for(tensor.nbytes for _, tensor in rename(weights))
-        transport: Transport
-        if config.engine.sync == "folder" or not all(r.has_extension for r in self.replicas):
-            folder = config.engine.sync_folder or config.output
-            transport = FolderTransport(self.replicas, folder, capacity)
-        else:
-            host = urlsplit(config.engine.url[0]).hostname if config.engine.url else None
-            transport = WorkerTransport(
-                self.replicas,
-                self._accelerator,
-                capacity,
-                self._launcher.private,
-                config.engine.timeout,
-                host,
-            )
-            self._launcher.stack.callback(transport.close)
-            await transport.connect(allow_ipc=config.engine.sync == "auto")
-        return VllmEngine(
-            self.replicas, transport, rename, set(weights), self._files.eos_ids, config
+    async def restart(self, lost: Sequence[Replica], cause: RollwiseError) -> None:
+        """Raises `cause` if that is not possible. The new servers have yet to be synced."""
+        if not self.can_restart:
+            raise cause
+        self._restarts_left -= 1
+        names = " and ".join(replica.client.name for replica in lost)
+        self._notify(f"warning: {cause}\nRestarting {names}.")
+        await gather(replica.client.end_server() for replica in lost)
+        places = [self.replicas.index(replica) for replica in lost]
+        for place, replica in zip(places, await gather(map(self._start, places)), strict=True):
+            self.replicas[place] = replica
+
+    async def _start(self, place: int) -> Replica:
+        config, site = self._config, self._site
+        devices = site.placement.replicas[place]
+        launch = engine_launch(
+            config, self._files, site.accelerator, devices, self._memory, self._context
         )
+        client = await site.launcher.start(f"vLLM replica {place}", launch, config.engine.timeout)
+        await client.wait_until_up(config.engine.start_timeout)
+        return await self._inspect(client)
 
     async def _inspect(self, client: Client) -> Replica:
-        if client.process:
-            await client.wait_until_up(self._config.engine.start_timeout)
-        vocabulary, dtype = self._files.config.vocab_size, self._accelerator.dtype_name
+        vocabulary, dtype = self._files.config.vocab_size, self._site.accelerator.dtype_name
         return await Replica.inspect(client, vocabulary, self._context, dtype)

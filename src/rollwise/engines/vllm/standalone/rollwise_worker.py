@@ -74,6 +74,12 @@ def address_towards(host: str) -> str:
         return probe.getsockname()[0]
 
 
+def join_store(directions: dict[str, Any]) -> Any:
+    if "file" in directions:
+        return dist.FileStore(directions["file"], -1)
+    return dist.TCPStore(directions["host"], directions["port"], timeout=timedelta(seconds=300))
+
+
 def join_group(
     store: Any, rank: int, size: int, device: torch.device, address: str, seconds: float
 ) -> Any:
@@ -114,6 +120,8 @@ class Extension:
             if request.get("protocol") != PROTOCOL:
                 raise RuntimeError(f"the server has another version of {__name__}.py")
             if request["do"] == "hello":
+                if earlier := getattr(self, "_rollwise_session", None):
+                    earlier.close()
                 self._rollwise_session = _Session(self, request)
             session = getattr(self, "_rollwise_session", None)
             if session is None or session.run != request["run"]:
@@ -139,11 +147,7 @@ class _Session:
         place = parallel.data_parallel_index * parallel.world_size + worker.rank
         self._name = f"{request['replica']}.{place}"
         self._learner = request["host"]
-        self._store: Any = (
-            dist.FileStore(request["file"], -1)
-            if "file" in request
-            else dist.TCPStore(request["host"], request["port"], timeout=timedelta(seconds=30))
-        )
+        self._store = join_store(request)
         self._parameters = dict(self._model.named_parameters())
         self._shared: Tensor | None = None
         self._group: Any = None
@@ -157,6 +161,11 @@ class _Session:
         except Exception:
             answer = {"error": traceback.format_exc(limit=-3)}
         self._store.set(self._name, json.dumps(answer | {"call": request["call"]}))
+
+    def close(self) -> None:
+        if self._group:
+            self._group.abort()  # its other members may be gone
+        self._group = self._shared = None
 
     def _hello(self, request: dict[str, Any]) -> dict[str, Any]:
         return {"device": physical_device(self._device)}

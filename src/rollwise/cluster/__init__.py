@@ -1,0 +1,1 @@
+"""Placing ranks and servers with Ray. Only a run that spans devices imports this."""

@@ -1,0 +1,1 @@
+"""Several turns with tools or an environment."""

@@ -1,0 +1,69 @@
+"""Writing checkpoints in the background. One is visible only when all its ranks' files are."""
+
+import concurrent.futures
+import contextlib
+import itertools
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError
+from torch import Tensor
+
+from rollwise import files
+from rollwise.errors import RollwiseError
+from rollwise.learner import checkpoints
+from rollwise.learner.team import ALONE, Team
+
+FILE_BYTES = 2**28  # the writer holds a whole file in memory
+
+
+class Saver:
+    def __init__(self, folder: Path, keep: int, team: Team = ALONE) -> None:
+        self._folder, self._keep, self._team = folder, keep, team
+        self._thread = concurrent.futures.ThreadPoolExecutor(1)
+        self._pending: concurrent.futures.Future[None] | None = None
+
+    def save(self, step: int, state: Mapping[str, Tensor], notes: dict[str, Any]) -> None:
+        """Copy `state` to host memory and return, while a thread writes it."""
+        self.wait()
+        copy = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
+        self._pending = self._thread.submit(self._write, step, copy, notes)
+
+    def check(self) -> None:
+        """Raise if the last save has failed."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def _write(self, step: int, state: dict[str, Tensor], notes: dict[str, Any]) -> None:
+        target, leads = self._folder / f"step-{step}", self._team.rank == 0
+        others = contextlib.nullcontext(files.partial_of(target))
+        try:
+            with files.atomic_folder(target) if leads else others as folder:
+                sums = self._write_shards(state, folder)
+                if leads:
+                    manifest = {"format": checkpoints.FORMAT, "step": step, "crc32": sums} | notes
+                    (folder / checkpoints.MANIFEST).write_text(json.dumps(manifest, indent=1))
+        except (OSError, SafetensorError, dcp.CheckpointException) as error:
+            raise RollwiseError(f"cannot write {target}: {checkpoints.cause(error)}") from None
+        for _, old in checkpoints.existing(self._folder)[: -self._keep] if leads else ():
+            files.remove_folder(old)
+
+    def _write_shards(self, state: dict[str, Tensor], folder: Path) -> dict[str, int]:
+        """Returns the checksums of all the ranks' files."""
+        team, sharded = self._team, self._team.mesh is not None
+        ends = itertools.accumulate(t.numel() * t.itemsize // team.size for t in state.values())
+        numbers = {name: 1 + end // FILE_BYTES for name, end in zip(state, ends, strict=True)}
+        team.gather(None, team.saves)  # the first rank has made the folder
+        writer = dcp.HuggingFaceStorageWriter(str(folder), numbers, save_distributed=sharded)
+        dcp.save(state, storage_writer=writer, process_group=team.saves, no_dist=not sharded)
+        own = folder.glob(f"shard-{team.rank + 1:05}-*" if sharded else "*")
+        sums = team.gather({path.name: checkpoints.checksum(path) for path in own}, team.saves)
+        return dict(sorted(item for of_rank in sums for item in of_rank.items()))

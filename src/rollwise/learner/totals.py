@@ -1,0 +1,47 @@
+"""Per-token figures, added up over micro-batches, updates and ranks."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Self
+
+from torch import Tensor
+
+from rollwise.records import Metrics
+
+
+@dataclass
+class Totals:
+    sums: dict[str, float] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+    peaks: dict[str, float] = field(default_factory=dict)
+    divergences: dict[int, list[float]] = field(default_factory=dict)  # by the sample's seed
+
+    @classmethod
+    def of(cls, parts: Iterable[Self]) -> Self:
+        totals = cls()
+        for part in parts:
+            for name, count in part.counts.items():
+                totals._add(name, part.sums[name], count)
+            for name, peak in part.peaks.items():
+                totals._raise(name, peak)
+            totals.divergences |= part.divergences
+        return totals
+
+    def average(self, name: str, values: Tensor) -> None:
+        self._add(name, float(values.sum()), len(values))
+
+    def peak(self, name: str, values: Tensor) -> None:
+        if len(values):
+            self._raise(name, float(values.max()))
+
+    def metrics(self) -> Metrics:
+        means = {name: self.sums[name] / count for name, count in self.counts.items() if count}
+        return {**means, **self.peaks}
+
+    def _add(self, name: str, total: float, count: int) -> None:
+        self.sums[name] = self.sums.get(name, 0.0) + total
+        self.counts[name] = self.counts.get(name, 0) + count
+
+    def _raise(self, name: str, peak: float) -> None:
+        self.peaks[name] = max(peak, self.peaks.get(name, -math.inf))

@@ -1,0 +1,96 @@
+"""Figures and log records from groups."""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rollwise.records import Group, Metrics
+
+Z = 1.959964  # for 95% intervals
+
+
+def of_groups(groups: Sequence[Group]) -> Metrics:
+    samples = [sample for group in groups for sample in group.samples]
+    metrics: Metrics = {
+        "reward": _mean([sample.reward for sample in samples]),
+        "unscored": sum(sample.reward is None for sample in samples),
+        "reward_failures": sum(bool(sample.failure) for sample in samples),
+        "response_tokens": statistics.fmean(sample.own_tokens for sample in samples),
+        "truncated": statistics.fmean(sample.finish != "stop" for sample in samples),
+    }
+    if len(parts := sorted({name for sample in samples for name in sample.rewards})) > 1:
+        metrics |= {f"reward/{n}": _mean([s.rewards.get(n) for s in samples]) for n in parts}
+    if any(sample.counts for sample in samples):
+        names = ("turns", "tool_calls", "tool_errors", "tool_s")
+        metrics |= {name: statistics.fmean(s.counts[name] for s in samples) for name in names}
+    return metrics
+
+
+def of_evaluation(
+    sets: Mapping[str, Sequence[Group]], pass_reward: float
+) -> tuple[Metrics, list[str]]:
+    """The metrics, and a line of text for each set. Every prompt weighs the same."""
+    metrics: Metrics = {}
+    lines, means = [], []
+    for name, groups in sets.items():
+        prefix, k = f"eval/{name}/" if name else "eval/", len(groups[0].samples)
+        rewards = [[sample.reward for sample in group.samples] for group in groups]
+        passes = [sum(x is not None and x >= pass_reward for x in group) for group in rewards]
+        figures = {"reward": [mean for mean in map(_mean, rewards) if mean is not None]}
+        for tries in sorted({k, *(2**i for i in range(k.bit_length()))}) if k > 1 else ():
+            figures[f"pass@{tries}"] = [pass_at(tries, k, count) for count in passes]
+        found, shown = of_groups(groups), []
+        for figure, values in figures.items():
+            if values:
+                mean, (low, high) = statistics.fmean(values), interval(values)
+                found |= {figure: mean, f"{figure}_low": low, f"{figure}_high": high}
+                label = f"avg@{k}" if figure == "reward" and k > 1 else figure
+                shown.append(f"{label} {mean:.3f} ({low:.3f} to {high:.3f})")
+        metrics |= {prefix + key: value for key, value in found.items()}
+        lines.append(f"{prefix[:-1]}  {'  '.join(shown) or 'unscored'}  on {len(groups):,} prompts")
+        means.append(found["reward"])
+    return metrics | {"eval/reward": _mean(means)}, lines
+
+
+def pass_at(tries: int, samples: int, passes: int) -> float:
+    """The chance that `tries` of a prompt's samples hold one that passes."""
+    return 1 - math.comb(samples - passes, tries) / math.comb(samples, tries)
+
+
+def interval(values: Sequence[float]) -> tuple[float, float]:
+    """95%, for the mean over prompts: Wilson's for right and wrong, or else the normal one."""
+    count, mean = len(values), statistics.fmean(values)
+    if set(values) <= {0, 1}:
+        pull = Z**2 / count
+        half = Z * math.sqrt(mean * (1 - mean) / count + pull / (4 * count))
+        return max(0, (mean + pull / 2 - half) / (1 + pull)), (mean + pull / 2 + half) / (1 + pull)
+    half = Z * statistics.stdev(values) / math.sqrt(count) if count > 1 else math.inf
+    return mean - half, mean + half
+
+
+def sample_records(groups: Sequence[Group], name: str, tokenizer: Any) -> Iterator[dict[str, Any]]:
+    for number, group in enumerate(groups):
+        for sample in group.samples:
+            more = {
+                "set": name,
+                "turns": sample.messages,
+                "rewards": len(sample.rewards) > 1 and dict(sorted(sample.rewards.items())),
+                "tokens": sample.divergences and [tokenizer.decode([i]) for i in sample.token_ids],
+                "divergences": [
+                    round(x, 4) if math.isfinite(x) else None for x in sample.divergences
+                ],
+            }
+            yield {
+                "group": number,
+                "prompt": group.prompt.content,
+                "response": sample.text,
+                "reward": sample.reward,
+                "advantage": sample.advantage,
+                "finish": sample.finish,
+            } | {key: value for key, value in more.items() if value}
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None

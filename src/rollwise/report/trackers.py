@@ -1,0 +1,52 @@
+"""Copies of the metrics for TensorBoard and Weights & Biases."""
+
+import contextlib
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+
+from rollwise.config import Config
+from rollwise.errors import RollwiseError
+
+Log = Callable[[int, dict[str, float]], None]
+
+
+def open_trackers(config: Config, done: int, stack: contextlib.ExitStack) -> list[Log]:
+    openers = {"tensorboard": _tensorboard, "wandb": _wandb}
+    return [openers[name](config, done, stack) for name in config.report.trackers]
+
+
+def _tensorboard(config: Config, done: int, stack: contextlib.ExitStack) -> Log:
+    from torch.utils.tensorboard import SummaryWriter
+
+    folder = str(config.output / "tensorboard")
+    writer = stack.enter_context(SummaryWriter(folder, purge_step=done + bool(done), flush_secs=10))
+
+    def log(step: int, figures: dict[str, float]) -> None:
+        for name, value in figures.items():
+            writer.add_scalar(name, value, step)
+
+    return log
+
+
+def _wandb(config: Config, done: int, stack: contextlib.ExitStack) -> Log:
+    import wandb
+
+    noted = Path(config.output, "wandb-id")  # so that a resumed run goes on in the same charts
+    if not (done and noted.exists()):
+        noted.write_text(secrets.token_hex(8))
+    try:
+        run = wandb.init(
+            project=config.report.project,
+            name=config.output.name,
+            id=noted.read_text().strip(),
+            resume="allow",
+            dir=config.output,
+            config=config.resolved(),
+            settings=wandb.Settings(console="off"),
+        )
+    except wandb.Error as error:
+        raise RollwiseError(f"cannot start Weights & Biases: {error}") from None
+    stack.callback(run.finish)
+    run.define_metric("*", step_metric="step")  # its own counter cannot go back to a checkpoint
+    return lambda step, figures: run.log({"step": step} | figures)

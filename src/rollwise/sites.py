@@ -1,0 +1,34 @@
+"""Where a run's processes live: in and beside this one, or on a Ray cluster."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from rollwise import accelerator
+from rollwise.config import Config
+from rollwise.engines.vllm.launcher import Launcher
+from rollwise.placement import Placement, place
+from rollwise.rank import LocalRanks, Rank, Ranks
+
+
+@dataclass(frozen=True)
+class Site:
+    accelerator: accelerator.Accelerator  # the kind of device that all parts compute on
+    ranks: Ranks
+    launcher: Launcher
+    placement: Placement
+    host: str | None = None  # the first rank's, if the run spans machines
+
+
+async def open_site(config: Config, logs: Path, stack: contextlib.AsyncExitStack) -> Site:
+    if config.uses_ray:
+        from rollwise.cluster.session import connect
+
+        stack.enter_context(connect(config))
+        from rollwise.cluster.site import open_cluster
+
+        return await open_cluster(config, logs, stack)
+    device = accelerator.for_run(config)
+    placement, launcher, rank = place(config, device), Launcher(logs, stack), Rank(config, device)
+    stack.push_async_callback(rank.close)
+    return Site(device, LocalRanks(rank), launcher, placement)

@@ -1,0 +1,34 @@
+"""Loading the teachers that run beside the learner, which calls them a micro-batch at a time."""
+
+from collections.abc import Mapping
+
+from rollwise.accelerator import Accelerator
+from rollwise.config import Config
+from rollwise.learner.guidance import Guide
+from rollwise.learner.learner import Learner
+from rollwise.model.fit import check_fit
+from rollwise.model.layers import in_float32
+from rollwise.model.loading import ModelFiles
+from rollwise.model.policy import Policy
+
+
+def load_guides(
+    config: Config,
+    student: ModelFiles,
+    files: Mapping[str, ModelFiles],
+    learner: Learner,
+    device: Accelerator,
+) -> dict[str, Guide]:
+    guides = {}
+    for name, member in config.guides().items():
+        if not member.is_local:
+            guides[name] = Guide(name, member, student.known_ids, None)
+        elif learner.adapters and name == "reference" and member.model == config.model:
+            off = learner.adapters.off
+            guides[name] = Guide(name, member, student.known_ids, learner.policy, off)
+        else:
+            model = files[name].load_model(device.device, device.dtype).requires_grad_(False)
+            with in_float32(model):
+                fit = check_fit(model, config.trainer.fast_path)
+            guides[name] = Guide(name, member, student.known_ids, Policy(model, fit, device))
+    return guides
