@@ -38,7 +38,7 @@ def gradients(model, groups, **sampling):
         total -= (sample.advantage * weight * values * values.new_tensor(sample.loss_mask)).sum()
     model.zero_grad()
     (total / sum(sum(sample.loss_mask) for sample in samples)).backward()
-    return {name: p.grad.clone() for name, p in model.named_parameters()}
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.requires_grad}
 
 
 @torch.no_grad()
@@ -54,7 +54,7 @@ def relative_error(actual, expected):
         actual, expected = (
             torch.cat([d[k].flatten() for k in expected]) for d in (actual, expected)
         )
-    return float((actual.float() - expected.float()).norm() / expected.float().norm())
+    return ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
 
 
 def attention(query, key, value, visible, scale, softcap=0.0):

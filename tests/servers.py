@@ -115,11 +115,12 @@ def paired(model, logs, settings):
             runner.run(stack.aclose())
 
 
+@contextlib.contextmanager
 def command(settings, name="train", **options):
     """`rollwise` as a process. A shell's background job would hand down an ignored SIGINT."""
     flags = [f"--{key}={value}" for key, value in settings.items()]
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
-    return subprocess.Popen(
+    run = subprocess.Popen(
         [sys.executable, "-m", "rollwise", name, *flags],
         stdout=subprocess.PIPE,
         text=True,
@@ -127,6 +128,12 @@ def command(settings, name="train", **options):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         **options,
     )
+    with run:
+        try:
+            yield run
+        except BaseException:
+            run.kill()
+            raise
 
 
 def read_until(run, start):

@@ -8,9 +8,6 @@ import json
 import os
 import signal
 import socket
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 import psutil
@@ -35,26 +32,19 @@ GPUS = ("7,4", "2,9")  # of each node. They do not exist: only their names are h
 
 @pytest.fixture(scope="module")
 def cluster():
-    with socket.create_server(("127.0.0.1", 0)) as finder:
-        port = finder.getsockname()[1]
-    address = f"127.0.0.1:{port}"
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={folder}"]
-        nodes = []
-        for role, gpus in zip((head, [f"--address={address}"]), GPUS, strict=True):
-            words = ["--block", "--num-cpus=2", "--num-gpus=2", f"--object-store-memory={2**27}"]
-            node = subprocess.Popen(
-                [Path(sys.executable).with_name("ray"), "start", *role, *words],
-                env=os.environ | {"CUDA_VISIBLE_DEVICES": gpus, "PYTHONUNBUFFERED": "1"},
-                stdout=subprocess.PIPE,
-                text=True,
-            )
-            stack.enter_context(node)
-            stack.callback(node.terminate)
-            servers.read_until(node, "Ray runtime started")
-            nodes.append(psutil.Process(node.pid))
-        yield address, nodes
+    from ray.cluster_utils import Cluster
+
+    made, raylets = Cluster(), []
+    try:
+        for gpus in GPUS:
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setenv("CUDA_VISIBLE_DEVICES", gpus)
+                sizes = {"num_cpus": 2, "num_gpus": 2, "object_store_memory": 2**27}
+                node = made.add_node(include_dashboard=False, **sizes)
+            raylets.append(psutil.Process(node.all_processes["raylet"][0].process.pid))
+        yield made.address, raylets
+    finally:
+        made.shutdown()
 
 
 def find(roots, text):

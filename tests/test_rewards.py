@@ -1,12 +1,16 @@
 import asyncio
 import concurrent.futures
+import json
 import os
+import threading
 import time
 
 import pytest
 
-from rollwise import Config, RollwiseError
+import tiny
+from rollwise import Config, RollwiseError, cli
 from rollwise.data.rows import Row
+from rollwise.data.store import Rows
 from rollwise.records import Group, Prompt, Sample
 from rollwise.rewards.grader import Grader
 from rollwise.rewards.math import math_reward
@@ -156,3 +160,126 @@ def test_endless_and_crashing_calls_end_and_the_next_one_scores():
 def test_a_bad_reward_is_refused_at_the_start(reward, workers, message):
     with pytest.raises(RollwiseError, match=message):
         grade(reward, [], workers=workers)
+
+
+def graded(reward, responses=("5",), columns=None, **settings):
+    """The samples, after grading."""
+    columns = {"answer": "5"} if columns is None else columns
+    group = Group(Prompt(CHAT, [1], columns), [Sample(0, [7], text=text) for text in responses])
+    config = Config(model="m", reward=reward, grading={"workers": 1} | settings)
+
+    async def run():
+        async with Grader(config.reward, config.grading, [Row("", CHAT, columns)]) as grader:
+            await grader.score(group)
+
+    asyncio.run(run())
+    return group.samples
+
+
+def test_a_verl_function_gets_its_four_arguments_and_may_return_a_table():
+    def compute_score(data_source, solution_str, ground_truth, extra_info=None, bonus=0):
+        assert (data_source, extra_info) == ("gsm8k", {"index": 3})
+        return {"score": bonus + (solution_str == ground_truth), "acc": True, "pred": solution_str}
+
+    columns = {"answer": "5", "data_source": "gsm8k", "extra_info": {"index": 3}}
+    (sample,) = graded({"function": compute_score, "args": {"bonus": 2}}, columns=columns)
+    assert sample.rewards == {"compute_score": 3, "compute_score/acc": 1}
+
+
+def test_a_slime_function_gets_a_sample_or_the_group():
+    async def one(args, sample, **_):
+        assert (sample.prompt, sample.tokens, sample.response_length) == (CHAT, [1, 7], 1)
+        return args.scale * sample.metadata["worth"] * (sample.response == sample.label)
+
+    async def group(args, samples):
+        return [len(samples)] * len(samples)
+
+    rewards = [{"function": one, "args": {"scale": 2}}, group]
+    samples = graded(rewards, ["5", "6"], {"answer": "5", "metadata": {"worth": 4}})
+    assert [sample.reward for sample in samples] == [10, 2]
+
+
+def test_parts_are_weighted_and_one_that_fails_leaves_no_partial_sum():
+    parts = [
+        {"function": "exact", "weight": 2},
+        {"function": lambda response: {"5": 1, "6": None}[response], "weight": 0.5},
+        lambda response: None,
+    ]
+    both, one, failed = graded(parts, ["5", "6", "7"])
+    assert (both.reward, one.reward, failed.reward) == (2.5, 0, None)
+    assert both.rewards == {"exact": 1, "lambda": 1, "lambda-2": None}
+    assert failed.failure.startswith("lambda: ")
+
+
+def test_a_reward_with_state_can_stay_in_the_process():
+    seen, lock = [], threading.Lock()
+
+    def counting(response):
+        with lock:
+            seen.append(response)
+        return len(seen)
+
+    with pytest.raises(RollwiseError, match="set its in_process"):
+        graded(counting)
+    (sample,) = graded(["exact", {"function": counting, "in_process": True}])
+    assert (sample.reward, seen) == (2, ["5"])
+
+
+def test_async_calls_overlap_and_only_the_guilty_are_unscored():
+    waiting = []
+
+    async def reward(response):
+        if response == "meet":  # which ends only if they are all under way together
+            waiting.append(1)
+            while len(waiting) < 8:
+                await asyncio.sleep(0.01)
+        await asyncio.sleep(99 * (response == "wait"))
+        time.sleep(99 * (response == "block"))
+        return 1
+
+    assert [sample.reward for sample in graded(reward, ["meet"] * 8, timeout=5)] == [1] * 8
+    samples = graded(reward, ["fine", "block", "wait", "fine"], timeout=0.5)
+    assert [sample.reward for sample in samples] == [1, None, None, 1]
+    assert "grading.timeout" in graded(reward, ["wait"], timeout=0.1, workers=0)[0].failure
+
+
+@pytest.mark.parametrize(
+    ("reward", "response", "answer", "expected"),
+    [
+        ("exact", " 72\n", 72.0, 1),
+        ("exact", "<think>8</think>Paris", ["paris", "Paris"], 1),
+        ("exact", "720", "72", 0),
+        ("exact", "100", 100, 1),
+        (r"regex:<a>(.*?)</a>", "<a>4</a> no, <a>\n5</a>", 5, 1),
+        (r"regex:<a>(.*?)</a>", "<a>5</a> no, <a>4</a>", 5, 0),
+        (r"regex:^<think>.*</think>", "<think>\n</think>", None, 1),
+        (r"regex:^<think>.*</think>", "no", None, 0),
+    ],
+)
+def test_exact_and_regex(reward, response, answer, expected):
+    assert grade(reward, [response], columns={"answer": answer}) == ([expected], [])
+
+
+def test_reasoning_gym_makes_and_grades_its_tasks():
+    config = Config(
+        model="m", data={"train": ["reasoning-gym:chain_sum:3", "reasoning-gym:gcd:3:1"]}
+    )
+    rows = Rows(config.data.train, config.data)
+    assert len({row.content for row in rows}) == 6
+    for row in (rows[0], rows[5]):
+        responses = [f"Well. <answer>{row.columns['answer']}</answer>", "none"]
+        assert grade("reasoning_gym", responses, row.content, row.columns) == ([1, 0], [])
+
+
+def test_the_score_command(tmp_path, capsys):
+    rows = [{"response": text, "answer": 5} for text in (r"\boxed{5}", "6", "")]
+    path = tiny.write_rows(tmp_path / "r.jsonl", rows)
+    assert cli.main(["score", str(path), "--reward", "math"]) == 0
+    shown = capsys.readouterr()
+    assert [json.loads(line)["reward"] for line in shown.out.splitlines()] == [1, 0, 0]
+    assert "mean reward 0.3333 on 3 of 3 rows" in shown.err
+    (tmp_path / "r.py").write_text("def f(response): return 1 / 0")
+    assert cli.main(["score", str(path), "--reward", f"{tmp_path}/r.py:f"]) == 1
+    assert "failed on 3 of 3" in capsys.readouterr().err
+    assert cli.main(["score", str(tiny.write_prompts(tmp_path / "p")), "--reward", "math"]) == 1
+    assert "line 1: no text in a column named response" in capsys.readouterr().err

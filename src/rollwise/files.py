@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from rollwise.errors import RollwiseError
+
 _PARTIAL, _REMOVED = ".partial", ".removed"
 
 
@@ -49,9 +51,12 @@ def partial_of(target: Path) -> Path:
 
 def write_atomically(target: Path, text: str) -> None:
     partial = partial_of(target)
-    partial.write_text(text, encoding="utf-8")
-    flush(partial)
-    partial.replace(target)
+    try:
+        partial.write_text(text, encoding="utf-8")
+        flush(partial)
+        partial.replace(target)
+    except OSError as error:
+        raise RollwiseError(f"cannot write {target}: {error.strerror}") from None
 
 
 def remove_folder(folder: Path) -> None:

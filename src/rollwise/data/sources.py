@@ -1,11 +1,11 @@
 """Reading records from files, data sets and memory, one at a time."""
 
-import codecs
 import csv
 import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TextIO
 
 from rollwise import extras
@@ -13,6 +13,8 @@ from rollwise.config.data import InMemory, Source
 from rollwise.errors import RollwiseError
 
 MAX_ROW_CHARACTERS = 2**24
+MAX_NESTING = 64
+_DEPTH = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 SEPARATORS = ",;\t|"
 Records = Iterator[tuple[str, Any]]  # each with its place, such as "line 3"
 
@@ -24,6 +26,10 @@ def read_records(source: Source) -> Records:
         raise RollwiseError(f"cannot read {source}: {error.strerror or error}") from None
     except UnicodeDecodeError:
         raise RollwiseError(f"{source} is not UTF-8 text; save it as UTF-8") from None
+
+
+def too_deep(where: str) -> RollwiseError:
+    return RollwiseError(f"{where}: nested more than {MAX_NESTING} levels deep")
 
 
 def _reader(source: Source) -> Records:
@@ -67,16 +73,25 @@ def _json(path: Path) -> Records:
     """One list, or objects one after another, as `datasets` writes a .json file."""
     import ijson
 
+    builder, depth, base, count = ijson.ObjectBuilder(), 0, 0, 1
     with path.open(encoding="utf-8-sig") as file:
-        is_list = file.read(4096).lstrip().startswith("[")
-    with path.open("rb") as raw:
-        plain, count = codecs.EncodedFile(raw, "utf-8", "utf-8-sig"), 0
-        records = ijson.items(plain, "item" * is_list, multiple_values=True, use_float=True)
+        plain = SimpleNamespace(read=lambda size: file.read(size).encode())
         try:
-            for count, record in enumerate(records, 1):
-                yield f"row {count}", record
+            # Event by event, since `ijson.items` takes quadratic time over deep nesting.
+            for event, value in ijson.basic_parse(plain, multiple_values=True, use_float=True):
+                depth += _DEPTH.get(event, 0)
+                if depth > MAX_NESTING:
+                    raise too_deep(f"{path}, row {count}")
+                if (event, depth) in (("start_array", 1), ("end_array", 0)):
+                    base = depth
+                    continue
+                builder.event(event, value)
+                if depth == base:
+                    yield f"row {count}", builder.value
+                    builder, count = ijson.ObjectBuilder(), count + 1
         except ijson.JSONError as error:
-            raise RollwiseError(f"{path}, after row {count}: not valid JSON: {error}") from None
+            cause = str(error).splitlines()[0]
+            raise RollwiseError(f"{path}, row {count}: not valid JSON: {cause}") from None
 
 
 def _csv(path: Path) -> Records:

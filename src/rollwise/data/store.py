@@ -11,11 +11,10 @@ from typing import Any
 from rollwise.config import DataConfig
 from rollwise.config.data import Source
 from rollwise.data.rows import Row, to_row
-from rollwise.data.sources import MAX_ROW_CHARACTERS, read_records
+from rollwise.data.sources import MAX_NESTING, MAX_ROW_CHARACTERS, read_records, too_deep
 from rollwise.errors import RollwiseError
 
 IN_MEMORY_BYTES = 2**26
-MAX_NESTING = 64
 UNKNOWN_SIZE = 2**40
 
 
@@ -83,7 +82,7 @@ def _pack(row: Row) -> bytes:
         if not (level := [v for values in inner for v in values if isinstance(v, dict | list)]):
             break
     else:
-        raise RollwiseError(f"{row.where}: nested more than {MAX_NESTING} levels deep")
+        raise too_deep(row.where)
     try:
         packed = pickle.dumps(tuple(row))
     except Exception as error:

@@ -1,0 +1,53 @@
+"""A 135M model learns to look up what it cannot know. It takes some minutes on a CPU.
+
+python examples/tools.py
+"""
+
+import random
+
+import rollwise
+
+THINGS = ["apples", "pears", "plums", "pens", "books", "cups", "hats", "keys", "lamps", "nails"]
+HELD_OUT = ["lemons", "ropes", "socks", "tents"]
+
+
+def stock(item: str) -> int:
+    """How many are in stock."""
+    return random.Random(item).randrange(10, 100)
+
+
+def reward(response: str, item: str, turns: list[dict]) -> float:
+    """Half for looking up the right thing, and half for then saying what was found."""
+    found = str(stock(item))
+    looked = any(turn["role"] == "tool" and turn["content"] == found for turn in turns)
+    return looked * (0.5 + 0.5 * (found in response))
+
+
+def row(item: str) -> dict:
+    # So small a model would never call a tool by chance, so the prompt shows one call.
+    call = '<tool_call>{"name": "stock", "arguments": {"item": "bolts"}}</tool_call>'
+    prompt = [
+        {"role": "user", "content": "How many bolts?"},
+        {"role": "assistant", "content": call},
+        {"role": "user", "content": "<tool_response>12</tool_response>"},
+        {"role": "assistant", "content": "12"},
+        {"role": "user", "content": f"How many {item}?"},
+    ]
+    return {"prompt": prompt, "item": item}
+
+
+config = rollwise.Config(
+    model="HuggingFaceTB/SmolLM2-135M-Instruct",
+    output="runs/tools",
+    steps=10,
+    reward=reward,
+    data={"train": list(map(row, THINGS)), "eval": list(map(row, HELD_OUT))},
+    episode={"tools": [stock], "max_turns": 2},
+    rollout={"prompts": 2, "samples": 8, "max_tokens": 64, "stop": "</tool_call>"},
+    eval={"samples": 8},
+    optim={"lr": 3e-5, "betas": (0.8, 0.99), "schedule": "linear"},
+    trainer={"compile": False},
+)
+
+if __name__ == "__main__":
+    rollwise.train(config)
