@@ -3,6 +3,7 @@
 python examples/tools.py
 """
 
+import json
 import random
 
 import rollwise
@@ -24,16 +25,13 @@ def reward(response: str, item: str, turns: list[dict]) -> float:
 
 
 def row(item: str) -> dict:
-    # So small a model would never call a tool by chance, so the prompt shows one call.
-    call = '<tool_call>{"name": "stock", "arguments": {"item": "bolts"}}</tool_call>'
-    prompt = [
-        {"role": "user", "content": "How many bolts?"},
-        {"role": "assistant", "content": call},
-        {"role": "user", "content": "<tool_response>12</tool_response>"},
-        {"role": "assistant", "content": "12"},
-        {"role": "user", "content": f"How many {item}?"},
-    ]
-    return {"prompt": prompt, "item": item}
+    # So small a model would never call a tool by chance, so the prompt shows two calls.
+    prompt = []
+    for shown in ("bolts", "jars"):
+        call = json.dumps({"name": "stock", "arguments": {"item": shown}})
+        prompt.append({"role": "user", "content": f"How many {shown}?"})
+        prompt.append({"role": "assistant", "content": f"<tool_call>{call}</tool_call>"})
+    return {"prompt": [*prompt, {"role": "user", "content": f"How many {item}?"}], "item": item}
 
 
 config = rollwise.Config(
@@ -43,7 +41,7 @@ config = rollwise.Config(
     reward=reward,
     data={"train": list(map(row, THINGS)), "eval": list(map(row, HELD_OUT))},
     episode={"tools": [stock], "max_turns": 2},
-    rollout={"prompts": 2, "samples": 8, "max_tokens": 64, "stop": "</tool_call>"},
+    rollout={"prompts": 2, "samples": 8, "max_tokens": 80, "stop": "</tool_call>"},
     eval={"samples": 8},
     optim={"lr": 3e-5, "betas": (0.8, 0.99), "schedule": "linear"},
     trainer={"compile": False},

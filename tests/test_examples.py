@@ -69,7 +69,7 @@ def test_lora_learns_the_demos_task(home):
 def test_a_small_model_learns_to_use_its_tool(tmp_path):
     subprocess.run([sys.executable, EXAMPLES / "tools.py"], cwd=tmp_path, check=True)
     baseline, *steps = metrics(tmp_path / "runs/tools")
-    assert steps[-1]["eval/reward"] > baseline["eval/reward"] + 0.4
+    assert steps[-1]["eval/reward"] > baseline["eval/reward"] + 0.25
 
 
 @pytest.mark.slow

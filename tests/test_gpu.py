@@ -8,9 +8,12 @@ import torch
 
 import naive
 import rollwise
+import servers
 import tiny
 from rollwise.config import from_dotted
 from rollwise.learner.batches import MicroBatch
+from rollwise.learner.sharding import whole
+from rollwise.learner.team import ALONE, Team
 from rollwise.model.policy import cast_parameters
 
 pytestmark = pytest.mark.gpu
@@ -108,3 +111,32 @@ def test_reward_rises(run_settings, tmp_path):
     first, last = statistics.mean(rewards[:3]), statistics.mean(rewards[-3:])
     print(f"reward {first:.3f} to {last:.3f}")
     assert last > first + 0.3
+
+
+@pytest.mark.parametrize("more", [{}, {"lora.rank": 8}], ids=["all weights", "lora"])
+def test_fsdp_on_one_rank_is_the_unsharded_learner(more):
+    (exact, rounded), groups = references("qwen3"), tiny.made_up_groups(SHAPES)
+    noise = naive.relative_error(*(naive.gradients(model, groups) for model in (rounded, exact)))
+    device = tiny.device(tiny.config(CUDA))
+    team = Team.join(torch.distributed.HashStore(), 0, 1, 1, device, 120)
+    try:
+        gradients = []
+        for members in (team, ALONE):
+            learner = tiny.learner(copy.deepcopy(exact), CUDA | more, members)
+            learner.backward(groups, version=0)
+            gradients.append({n: whole(g) for n, g in learner.optimizer.gradients().items()})
+    finally:
+        torch.distributed.destroy_process_group()
+    print(f"sharded against unsharded {naive.relative_error(*gradients):.4f}, noise {noise:.4f}")
+    assert naive.relative_error(*gradients) < noise
+
+
+@pytest.mark.parametrize("engine", ["embedded", "vllm"])
+def test_replay_follows_the_engines_experts(tmp_path, engine):
+    """The second needs `vllm` on the path."""
+    size = SIZE | {"head_dim": 64, "moe_intermediate_size": 128, "num_experts": 16}
+    folder = tiny.save(tmp_path / "model", "qwen3_moe", **size)
+    settings = CUDA | {"trainer.router_replay": True, "engine.kind": engine}
+    settings |= {"engine.timeout": 1800} if engine == "embedded" else {"engine.memory": 0.2}
+    with servers.paired(folder, tmp_path, settings) as driver:
+        servers.assert_replay_follows(driver, tiny.model("qwen3_moe", **size), CUDA)

@@ -57,7 +57,7 @@ def test_the_page_compares_runs_and_keeps_text_as_text(run_settings, tmp_path, b
         drawn = [line.get_attribute("points").split() for line in reward.locator("polyline").all()]
         assert list(map(len, drawn)) == [3, 3]
         reward.hover()
-        expect(page.locator("figcaption").first).to_contain_text("at 2")
+        expect(page.locator("svg[aria-label=reward] + figcaption")).to_contain_text("at 2")
         expect(page.locator("svg[aria-label='eval/reward']")).to_be_visible()
         expect(page.locator(".bar")).to_have_count(2)
         expect(page.get_by_role("row", name="optim.lr 0.003 0.01").first).to_be_visible()

@@ -17,6 +17,7 @@ import tiny
 from rollwise import RollwiseError, config
 from rollwise.learner import checkpoints
 from rollwise.learner.learner import Learner
+from rollwise.model import export
 from rollwise.model.loading import ModelFiles
 from rollwise.report.folder import RunFolder
 from tiny import train
@@ -235,3 +236,37 @@ def test_a_killed_command_leaves_no_process_and_resumes(run_settings, tmp_path):
         run.kill()
     servers.assert_all_end(children)
     assert [line["step"] for line in train(settings | {"steps": 12}).metrics] == list(range(1, 13))
+
+
+REMOTE_CODE = """
+from transformers import Qwen3Config, Qwen3ForCausalLM
+class OwnConfig(Qwen3Config):
+    model_type = "own"
+class Own(Qwen3ForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_models_own_code_runs_only_if_trusted_and_is_saved_with_it(run_settings, tmp_path):
+    folder = tiny.save(tmp_path / "m")
+    (folder / "own.py").write_text(REMOTE_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"}
+    described = json.loads((folder / "config.json").read_text())
+    described |= {"model_type": "own", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(described))
+    with pytest.raises(RollwiseError, match="set trust_remote_code = true"):
+        train(run_settings | {"model": folder})
+    settings = run_settings | {"model": folder, "trust_remote_code": True}
+    with servers.command(settings, env={"HF_MODULES_CACHE": str(tmp_path / "modules")}) as run:
+        servers.read_until(run, "The trained model")
+    assert (tmp_path / "run/model/own.py").read_text() == REMOTE_CODE
+    assert json.loads((tmp_path / "run/model/config.json").read_text())["auto_map"] == classes
+
+
+def test_a_large_model_is_saved_in_several_files(run_settings, monkeypatch):
+    monkeypatch.setattr(export, "FILE_BYTES", 30_000)
+    result = train(run_settings)
+    assert len(list(result.model.glob("*.safetensors"))) > 2
+    exported = transformers.AutoModelForCausalLM.from_pretrained(result.model)
+    state = saved_state(result.output, 3)
+    assert all(torch.equal(p, state[f"model.{name}"]) for name, p in exported.named_parameters())

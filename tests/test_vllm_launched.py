@@ -113,7 +113,7 @@ def test_in_bfloat16_at_a_tiny_rate_every_bad_sync_is_caught(tiny_model, tmp_pat
             return [{}] if self is engine.replicas[1] else await original(self, method, **kwargs)
 
         async def undo_part_of_the_step(self, method, original=Replica.call_workers, **kwargs):
-            entries = json.loads(kwargs["message"])["entries"]
+            entries = json.loads(kwargs["message"]).get("entries", [])
             for name, view in views(driver.rank.sender.staging, entries):
                 if "layers.1" in name:
                     view.copy_(before[name])
@@ -148,3 +148,24 @@ def test_no_vllm_process_outlives_a_killed_run(run_settings, tmp_path):
         run.kill()
     assert len(processes) >= 3
     servers.assert_all_end(processes)
+
+
+@pytest.mark.slow
+def test_experts_follow_updates(tmp_path):
+    with launched(tiny.save(tmp_path / "m", "qwen3_moe", head_dim=32), tmp_path, {}) as driver:
+        driver.assert_follows_three_updates("qwen3_moe", head_dim=32)
+
+
+@pytest.mark.slow
+def test_replay_follows_vllms_experts(tmp_path):
+    folder = tiny.save(tmp_path / "m", "qwen3_moe", head_dim=32)
+    with launched(folder, tmp_path, {"trainer.router_replay": True}) as driver:
+        servers.assert_replay_follows(driver, tiny.model("qwen3_moe", head_dim=32), {})
+
+
+@pytest.mark.slow
+def test_a_launched_server_stops_at_a_stop_string(tiny_model, tmp_path):
+    with launched(tiny_model, tmp_path, {"rollout.stop": "w3"}) as driver:
+        samples = [sample for group in driver.generate() for sample in group.samples]
+    assert any(30 <= sample.token_ids[-1] < 40 and sample.finish == "stop" for sample in samples)
+    assert not any(30 <= token < 40 for sample in samples for token in sample.token_ids[:-1])

@@ -41,17 +41,19 @@ class Job:
         """Of the last step that is logged, unless the learner has got beyond it."""
         step, identity = self.reporter.last_step, self.identity
         if step > self.saved_step:
+            await self._wait_for_saving()  # so that all ranks begin the next save, or none
             saving = self.pair.ranks.each(lambda rank: rank.save_checkpoint(step, identity))
             self.saved_step = step if all(await uninterrupted(saving)) else self.saved_step
+
+    async def _wait_for_saving(self) -> None:
+        await self.pair.ranks.each(lambda rank: rank.saver.wait())
 
     async def check_saving(self) -> None:
         await self.pair.ranks.each(lambda rank: rank.saver.check())
 
     async def finish(self) -> Result:
         ranks, folder = self.pair.ranks, self.folder
-        await ranks.each(
-            lambda rank: rank.saver.wait()
-        )  # so that a model always has its checkpoint
+        await self._wait_for_saving()  # so that a model always has its checkpoint
         await uninterrupted(ranks.each(lambda rank: rank.save_model()))
         self.notify(f"The trained model is in {folder.model}")
         adapter = folder.adapter if self.config.lora else None
@@ -63,6 +65,7 @@ class Job:
         with cancelling_on_signals(self.pair.ranks.interrupt):
             try:
                 yield
+                await asyncio.sleep(0)  # where a cancellation that was put off can land
             except (asyncio.CancelledError, RollwiseError) as ending:
                 rescue = asyncio.create_task(self._rescue(ending))
                 while not rescue.done():
@@ -75,7 +78,7 @@ class Job:
         before = self.saved_step
         try:
             await self.save_checkpoint()
-            await self.pair.ranks.each(lambda rank: rank.saver.wait())
+            await self._wait_for_saving()
         except RollwiseError as error:
             if isinstance(ending, asyncio.CancelledError):
                 raise

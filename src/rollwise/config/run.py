@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
+import tomli_w
 from pydantic import Field, model_validator
 
 from rollwise.config.algorithm import AlgorithmConfig
@@ -113,6 +114,12 @@ class Config(Section):
         }
         if fault := next(filter(faults.get, faults), None):
             raise RollwiseError(fault)
+        try:
+            tomli_w.dumps(self.resolved())
+        except (TypeError, ValueError) as error:
+            raise RollwiseError(
+                f"a reward's args and data.template_args must be plain data, with no None: {error}"
+            ) from None
 
     @property
     def is_rewarded(self) -> bool:

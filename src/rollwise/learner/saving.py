@@ -4,7 +4,7 @@ import concurrent.futures
 import contextlib
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +44,10 @@ class Saver:
 
     def _write(self, step: int, state: dict[str, Tensor], notes: dict[str, Any]) -> None:
         target, leads = self._folder / f"step-{step}", self._team.rank == 0
-        others = contextlib.nullcontext(files.partial_of(target))
         try:
-            with files.atomic_folder(target) if leads else others as folder:
+            with contextlib.ExitStack() as stack:
+                self._together(lambda: leads and stack.enter_context(files.atomic_folder(target)))
+                folder = files.partial_of(target)
                 sums = self._write_shards(state, folder)
                 if leads:
                     manifest = {"format": checkpoints.FORMAT, "step": step, "crc32": sums} | notes
@@ -61,9 +62,19 @@ class Saver:
         team, sharded = self._team, self._team.mesh is not None
         ends = itertools.accumulate(t.numel() * t.itemsize // team.size for t in state.values())
         numbers = {name: 1 + end // FILE_BYTES for name, end in zip(state, ends, strict=True)}
-        team.gather(None, team.saves)  # the first rank has made the folder
         writer = dcp.HuggingFaceStorageWriter(str(folder), numbers, save_distributed=sharded)
         dcp.save(state, storage_writer=writer, process_group=team.saves, no_dist=not sharded)
         own = folder.glob(f"shard-{team.rank + 1:05}-*" if sharded else "*")
-        sums = team.gather({path.name: checkpoints.checksum(path) for path in own}, team.saves)
+        sums = self._together(lambda: {path.name: checkpoints.checksum(path) for path in own})
         return dict(sorted(item for of_rank in sums for item in of_rank.items()))
+
+    def _together(self, action: Callable[[], Any]) -> list[Any]:
+        """Every rank's result. If one fails, all do, so that none is left waiting."""
+        try:
+            result = action()
+        except OSError as error:
+            result = error
+        results = self._team.gather(result, self._team.saves)
+        if failures := [result for result in results if isinstance(result, OSError)]:
+            raise failures[0]
+        return results

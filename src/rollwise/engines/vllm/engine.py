@@ -89,18 +89,17 @@ class VllmEngine:
         self._version, self._mid_send = None, False
         version = await self._ranks.one(lambda rank: rank.learner.version)
         # A new server holds the weights that it loaded by itself, so it joins only now.
-        if self.replicas != self._servers.replicas:
-            self.replicas, self._connected = list(self._servers.replicas), False
+        connected = self._connected and self.replicas == self._servers.replicas
+        self.replicas, self._connected = list(self._servers.replicas), False
         # The KV cache wakes last, so that the update has its memory to work in.
         asleep = [replica for replica in self.replicas if replica.asleep]
         await gather(replica.wake("weights") for replica in asleep)
         await gather(replica.pause() for replica in self.replicas)
         self._mid_send = True
-        if not self._connected:
+        if not connected:
             await self.transport.connect(self.replicas)
-            self._connected = True
         await self.transport.send(version)
-        self._mid_send = False
+        self._connected, self._mid_send = True, False
         await gather(replica.clear_cache() for replica in self.replicas)
         await gather(replica.wake("kv_cache") for replica in asleep)
         await gather(replica.resume() for replica in self.replicas)
