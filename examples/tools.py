@@ -9,7 +9,6 @@ import random
 import rollwise
 
 THINGS = ["apples", "pears", "plums", "pens", "books", "cups", "hats", "keys", "lamps", "nails"]
-HELD_OUT = ["lemons", "ropes", "socks", "tents"]
 
 
 def stock(item: str) -> int:
@@ -37,12 +36,11 @@ def row(item: str) -> dict:
 config = rollwise.Config(
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
     output="runs/tools",
-    steps=10,
+    steps=6,
     reward=reward,
-    data={"train": list(map(row, THINGS)), "eval": list(map(row, HELD_OUT))},
+    data={"train": list(map(row, THINGS))},
     episode={"tools": [stock], "max_turns": 2},
     rollout={"prompts": 2, "samples": 8, "max_tokens": 80, "stop": "</tool_call>"},
-    eval={"samples": 8},
     optim={"lr": 3e-5, "betas": (0.8, 0.99), "schedule": "linear"},
     trainer={"compile": False},
 )

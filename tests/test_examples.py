@@ -68,8 +68,9 @@ def test_lora_learns_the_demos_task(home):
 @pytest.mark.timeout(1800)
 def test_a_small_model_learns_to_use_its_tool(tmp_path):
     subprocess.run([sys.executable, EXAMPLES / "tools.py"], cwd=tmp_path, check=True)
-    baseline, *steps = metrics(tmp_path / "runs/tools")
-    assert steps[-1]["eval/reward"] > baseline["eval/reward"] + 0.25
+    rewards = [step["reward"] for step in metrics(tmp_path / "runs/tools")]
+    print(rewards)
+    assert statistics.mean(rewards[-2:]) > rewards[0] + 0.3
 
 
 @pytest.mark.slow

@@ -54,6 +54,8 @@ def grade(reward, responses, content="q", columns=None, **settings):
         ("#### 9 apples", "9", 1),
         ("The answer is 9", r"Adding the two gives $\boxed{9}$.", 1),
         ("", "0", 0),
+        ("$4 + $2 = $6\nAnswer: 6\n", "So $4.00 + $2.00 = $6.00\nA: 6", 1),
+        ("A: 28", "Convert the answer to weeks: 28 / 7 = 4\nA: 4", 0),
     ],
 )
 def test_math(response, answer, expected):

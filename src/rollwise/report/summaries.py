@@ -66,7 +66,8 @@ def interval(values: Sequence[float]) -> tuple[float, float]:
         half = Z * math.sqrt(mean * (1 - mean) / count + pull / (4 * count))
         return max(0, (mean + pull / 2 - half) / (1 + pull)), (mean + pull / 2 + half) / (1 + pull)
     half = Z * statistics.stdev(values) / math.sqrt(count) if count > 1 else math.inf
-    return mean - half, mean + half
+    are_shares = 0 <= min(values) <= max(values) <= 1
+    return (max(0, mean - half), min(1, mean + half)) if are_shares else (mean - half, mean + half)
 
 
 def sample_records(groups: Sequence[Group], name: str, tokenizer: Any) -> Iterator[dict[str, Any]]:

@@ -13,6 +13,7 @@ from rollwise.rewards.built_in import as_text
 SECONDS = 5
 # GSM8K's closing line. Markdown headings start the same way, so a number must come next.
 _HASHES = re.compile(r"####[ \t]*(?:\\?\$)?(-?[\d.,/]*\d)(?![.)]?[ \t]+\S[^\n]*\n\s*\S|\d)")
+_LAST_LINE = re.compile(r"(?im)^(?:A|(?:Final )?Answer):[ \t]*\$?(-?[\d.,/]*\d)\.?\s*\Z")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]")
 
@@ -37,8 +38,9 @@ def _reference(answer: str, seconds: int | None) -> list[Any]:
 
 
 def _marked_answer(text: str) -> str | None:
-    """The last answer that is marked by a box or by `####`, as a box."""
-    marked = [(match.start(), rf"\boxed{{{match[1]}}}") for match in _HASHES.finditer(text)]
+    """The last answer that is marked by a box, by `####` or by a closing `Answer:`, as a box."""
+    numbers = (*_HASHES.finditer(text), *_LAST_LINE.finditer(text))
+    marked = [(match.start(), rf"\boxed{{{match[1]}}}") for match in numbers]
     if boxes := list(_BOX.finditer(text)):
         depth = 1
         for brace in _BRACE.finditer(text, boxes[-1].end()):
