@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import copy
 import os
 import signal
 import socket
@@ -161,22 +160,3 @@ def assert_all_end(processes, seconds=10):
     while any(map(alive, processes)):
         assert time.monotonic() < deadline, list(filter(alive, processes))
         time.sleep(0.1)
-
-
-def assert_replay_follows(driver, model, settings):
-    """`model` is what the engine holds. Its routers are then perturbed."""
-    groups = driver.generate()
-    for sample in (sample for group in groups for sample in group.samples):
-        sample.advantage, sample.versions = 1.0, [0] * len(sample.versions)
-    settings = settings | {f"rollout.{key}": value for key, value in SAMPLING.items()}
-    tiny.perturb_routers(model)
-    (gap, strays), (replayed_gap, replayed_strays) = (
-        tiny.gap_and_strays(
-            tiny.learner(copy.deepcopy(model), settings | {"trainer.router_replay": replays}),
-            groups,
-        )
-        for replays in (False, True)
-    )
-    print(f"gap {gap:.4f} with {strays} strays; replayed {replayed_gap:.4f}, {replayed_strays}")
-    assert replayed_strays == 0 < strays
-    assert replayed_gap < gap

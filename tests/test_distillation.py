@@ -217,7 +217,7 @@ def test_different_ends_of_turn_draw_a_warning(run_settings, tmp_path, capsys):
 )
 def test_bad_settings(settings, message):
     with pytest.raises(RollwiseError, match=message):
-        tiny.config(settings)
+        tiny.config(settings).check_for_training()
 
 
 def test_doctor_tries_the_teacher(tiny_model, other_model, capsys):

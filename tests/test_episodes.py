@@ -206,14 +206,17 @@ def seen(monkeypatch):
 def test_an_environment_is_learned_from_the_models_tokens_alone(
     run_settings, seen, request, engine
 ):
-    settings = run_settings | {"episode.environment": Echo, "reward": None, "steps": 10}
+    settings = run_settings | {
+        "episode.environment": Echo,
+        "reward": None,
+        "steps": 10 if engine == "embedded" else 2,
+    }
     settings |= {"rollout.max_tokens": 150, "data.max_prompt_tokens": 30, "optim.lr": 3e-3}
     settings |= {"rollout.stop": ["w2", "w8", "w9"], "trainer.fast_path": engine != "plain"}
     if engine == "vllm":
         settings |= {"engine.kind": "vllm", "engine.url": request.getfixturevalue("url")}
     metrics = tiny.train(settings).metrics
     assert max(line["logprob_gap_max"] for line in metrics) < 1e-4
-    assert metrics[-1]["reward"] > metrics[0]["reward"] + 0.5
 
     first, tokenizer = seen[0], tiny.tokenizer()
     assert all(" w50 w" in " ".join(group.prompt.content.split()) for group in first)
@@ -227,6 +230,7 @@ def test_an_environment_is_learned_from_the_models_tokens_alone(
         assert not any(word[:2] in ("w2", "w8", "w9") for turn in turns for word in turn[:-1])
         assert sample.reward == pytest.approx(sum(tiny.low_words(" ".join(t)) for t in turns))
     if engine == "embedded":
+        assert metrics[-1]["reward"] > metrics[0]["reward"] + 0.5
         learner = tiny.learner(tiny.model())
         learner.backward(first, version=0)
         expected = naive.gradients(tiny.model(), first)

@@ -139,4 +139,20 @@ def test_replay_follows_the_engines_experts(tmp_path, engine):
     settings = CUDA | {"trainer.router_replay": True, "engine.kind": engine}
     settings |= {"engine.timeout": 1800} if engine == "embedded" else {"engine.memory": 0.2}
     with servers.paired(folder, tmp_path, settings) as driver:
-        servers.assert_replay_follows(driver, tiny.model("qwen3_moe", **size), CUDA)
+        groups = driver.generate()
+    for sample in (sample for group in groups for sample in group.samples):
+        sample.advantage = 1.0
+    model = tiny.model("qwen3_moe", **size)
+    tiny.perturb_routers(model)
+    sampling = CUDA | {f"rollout.{key}": value for key, value in servers.SAMPLING.items()}
+    learners = (
+        tiny.learner(
+            copy.deepcopy(model),
+            sampling | {"trainer.router_replay": replays, "trainer.compile": False},
+        )
+        for replays in (False, True)
+    )
+    (gap, strays), (new_gap, new_strays) = (tiny.gap_and_strays(x, groups) for x in learners)
+    print(f"gap {gap:.4f} with {strays} other choices; replayed, {new_gap:.4f} with {new_strays}")
+    assert new_strays == 0 < strays
+    assert new_gap < gap

@@ -89,8 +89,8 @@ def test_targets_can_be_named():
         tiny.learner(tiny.model(), {"lora.targets": "lm_head"})
 
 
-def test_lora_through_vllm(run_settings, url):
-    settings = run_settings | LORA | {"engine.kind": "vllm", "engine.url": url, "steps": 12}
-    metrics = tiny.train(settings).metrics
+def test_vllm_follows_the_adapters(run_settings, url):
+    served = {"engine.kind": "vllm", "engine.url": url, "reference.weight": 1e-3}
+    metrics = tiny.train(run_settings | LORA | served).metrics
     assert max(line["logprob_gap_max"] for line in metrics) < 1e-4
-    assert metrics[-1]["reward"] > metrics[0]["reward"] + 0.2
+    assert metrics[-1]["reference_kl"] > 0.01

@@ -71,6 +71,9 @@ def test_the_page_compares_runs_and_keeps_text_as_text(run_settings, tmp_path, b
 
     assert browser(first / "report.html", check) == []
     assert min(logged["divergences"]) > 0
+    assert [w for w in "".join(logged["tokens"]).split() if "<" not in w] == logged[
+        "response"
+    ].split()
 
 
 def test_a_long_run_is_thinned_out(tmp_path, monkeypatch):

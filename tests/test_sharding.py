@@ -1,5 +1,6 @@
 """FSDP2 over real gloo groups, against one rank. Ray is not needed for this."""
 
+import dataclasses
 import functools
 import json
 import math
@@ -242,3 +243,26 @@ def test_shares_cover_each_sample_once_and_are_balanced(shapes, ranks):
     ]
     heaviest = max(sizes, key=sum)
     assert sum(heaviest) - min(map(sum, sizes)) <= min(heaviest, default=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "more"),
+    [
+        ("qwen3", {"trainer.activation_checkpointing": True, "algorithm.entropy_bonus": 0.1}),
+        ("qwen3", {"lora.rank": 3, "reference.weight": 0.5}),
+        ("qwen3_moe", {"trainer.router_replay": True}),
+    ],
+)
+def test_compiled_layers_change_nothing_under_fsdp(home, monkeypatch, architecture, more):
+    """Only CUDA compiles by itself. This shows the same tracing, with the CPU's code generator."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    expected, _ = gradients(home, ALONE, architecture, more, SHAPES)
+    device = dataclasses.replace(tiny.device(tiny.config()), compiles=True)
+    monkeypatch.setattr(tiny, "device", lambda _: device)
+    team = Team.join(torch.distributed.HashStore(), 0, 1, 1, device, 120)
+    try:
+        actual, _ = gradients(home, team, architecture, more, SHAPES)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert naive.relative_error(actual, expected) < 1e-3

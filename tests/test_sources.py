@@ -18,7 +18,7 @@ from rollwise.data.chat import Chat
 from test_data import prompt_set, read_rows
 from test_episodes import byte_tokenizer
 
-PAIRS = [('é, "w10"; w11\nw12', "7"), ("w13", "1,5")]
+PAIRS = [('é, "w10"; w11\nw12', "7"), ("w13", "1,5 or 2")]
 PLAIN = [{"question": question, "answer": answer} for question, answer in PAIRS]
 
 
@@ -47,6 +47,7 @@ def table(separator=",", header=("question", "answer"), rows=PAIRS, before="", a
         ("a.JSON", "\n\n".join(map(json.dumps, PLAIN))),
         ("a.csv", table()),
         ("a.CSV", table(";", (" QUESTION", "Answer "), before="\n;\n", after=";\n\n")),
+        ("a.csv", table().replace(",7", ", 7")),
         ("a.tsv", table("\t")),
         ("a.csv", table(",", ("", "question", "answer"), [(i, *p) for i, p in enumerate(PAIRS)])),
     ],
@@ -110,7 +111,8 @@ def test_data_sets_and_rows_in_memory(tmp_path, run_settings, monkeypatch):
         ("a.csv", table(after='"open,1\n'), "line 5: unexpected end"),
         ("a.csv", table(before="My prompts\n"), "line 2: 2 cells.*must be the first row"),
         ("a.csv", table(header=("prompt", "Prompt")), "two columns are named 'prompt'"),
-        ("a.csv", table(after=",3\n"), "line 5: no prompt"),
+        ("a.csv", table(after=",3\n"), "line 5: the prompt is empty"),
+        ("a.csv", table(";", after="a;2,5\n"), "line 5: '2,5' could be a decimal"),
         ("a.csv", table(rows=()), "has no rows"),
         ("a.csv", table().encode("utf-16"), "not UTF-8"),
         ("a.json", json.dumps(PLAIN)[:-9], "row 2: not valid JSON"),

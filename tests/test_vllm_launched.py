@@ -157,13 +157,6 @@ def test_experts_follow_updates(tmp_path):
 
 
 @pytest.mark.slow
-def test_replay_follows_vllms_experts(tmp_path):
-    folder = tiny.save(tmp_path / "m", "qwen3_moe", head_dim=32)
-    with launched(folder, tmp_path, {"trainer.router_replay": True}) as driver:
-        servers.assert_replay_follows(driver, tiny.model("qwen3_moe", head_dim=32), {})
-
-
-@pytest.mark.slow
 def test_a_launched_server_stops_at_a_stop_string(tiny_model, tmp_path):
     with launched(tiny_model, tmp_path, {"rollout.stop": "w3"}) as driver:
         samples = [sample for group in driver.generate() for sample in group.samples]

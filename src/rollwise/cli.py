@@ -1,6 +1,7 @@
 """The `rollwise` command."""
 
 import argparse
+import io
 import json
 import re
 import sys
@@ -16,6 +17,8 @@ INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model's text must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _run(list(sys.argv[1:] if argv is None else argv))
     except (RollwiseError, OSError) as error:

@@ -27,6 +27,8 @@ def to_row(where: str, record: Any, config: DataConfig) -> Row:
         raise RollwiseError(f"{where}: expected one JSON object, of columns and their values")
     names = (config.prompt_column,) if config.prompt_column else PROMPT_COLUMNS
     content, answer = find(record, names), find_answer(where, record, config)
+    if content is None and _matching(tuple(record), names):
+        raise RollwiseError(f"{where}: the prompt is empty")
     # In Alpaca's layout, `input` is only a part of the prompt.
     if content is None or (
         not config.prompt_column and "instruction" in record and content is record.get("input")

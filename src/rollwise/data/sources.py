@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from rollwise.errors import RollwiseError
 MAX_ROW_CHARACTERS = 2**24
 MAX_NESTING = 64
 _DEPTH = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
+_COMMA_NUMBER = re.compile(r"-?\d[\d.\s]*,\d+")  # as spreadsheets that use semicolons write them
 SEPARATORS = ",;\t|"
 Records = Iterator[tuple[str, Any]]  # each with its place, such as "line 3"
 
@@ -101,13 +103,18 @@ def _csv(path: Path) -> Records:
         while not opening[-1].strip(SEPARATORS + " \r\n") and (line := next(lines, "")):
             opening.append(line)
         separator = max(SEPARATORS, key=opening[-1].count)
-        table = csv.reader(itertools.chain(opening[1:], lines), delimiter=separator, strict=True)
+        table = csv.reader(
+            itertools.chain(opening[1:], lines),
+            delimiter=separator,
+            strict=True,
+            skipinitialspace=True,
+        )
         header: list[str] = []
         start = 1
         try:
             for cells in table:
                 if header and any(map(str.strip, cells)):
-                    yield f"line {start}", _csv_record(header, cells)
+                    yield f"line {start}", _csv_record(header, cells, separator)
                 elif any(map(str.strip, cells)):
                     header = _csv_header(cells)
                 start = table.line_num + 1
@@ -123,11 +130,16 @@ def _csv_header(cells: list[str]) -> list[str]:
     return header
 
 
-def _csv_record(header: list[str], cells: list[str]) -> dict[str, str | None]:
+def _csv_record(header: list[str], cells: list[str], separator: str) -> dict[str, str | None]:
     if len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
         raise csv.Error(
             f"{len(cells)} cells, and the header ({', '.join(header):.100}) has {len(header)}. It "
             "must be the first row, and a cell that holds the separator needs quotes"
+        )
+    if separator == ";" and (number := next(filter(_COMMA_NUMBER.fullmatch, cells), None)):
+        raise csv.Error(
+            f"{number!r} could be a decimal, a whole number or a list. Write decimals with a "
+            "point, or save the file with commas between its cells"
         )
     # A line break within a cell is the same text, whichever system saved it.
     pairs = zip(header, cells, strict=False)

@@ -77,7 +77,7 @@ def sample_records(groups: Sequence[Group], name: str, tokenizer: Any) -> Iterat
                 "set": name,
                 "turns": sample.messages,
                 "rewards": len(sample.rewards) > 1 and dict(sorted(sample.rewards.items())),
-                "tokens": sample.divergences and [tokenizer.decode([i]) for i in sample.token_ids],
+                "tokens": sample.divergences and _pieces(sample.token_ids, tokenizer),
                 "divergences": [
                     round(x, 4) if math.isfinite(x) else None for x in sample.divergences
                 ],
@@ -90,6 +90,19 @@ def sample_records(groups: Sequence[Group], name: str, tokenizer: Any) -> Iterat
                 "advantage": sample.advantage,
                 "finish": sample.finish,
             } | {key: value for key, value in more.items() if value}
+
+
+def _pieces(ids: list[int], tokenizer: Any) -> list[str]:
+    """What each token adds to the text. Alone, it could lose a space or be half a character."""
+    pieces, context, read = [], 0, 0
+    for end in range(1, len(ids) + 1):
+        before, now = (tokenizer.decode(ids[context:stop]) for stop in (read, end))
+        if now.endswith("\ufffd") and end < min(len(ids), read + 4):
+            pieces.append("")
+        else:
+            pieces.append(now[len(before) :])
+            context, read = read, end
+    return pieces
 
 
 def _mean(values: Sequence[float | None]) -> float | None:

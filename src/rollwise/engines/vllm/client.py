@@ -69,10 +69,14 @@ class Client:
         while asyncio.get_running_loop().time() < deadline:
             try:
                 async with asyncio.timeout_at(deadline):
-                    return await self._call("GET", "/health", None, None)
+                    await self._call("GET", "/health", None, None)
             except (ServerError, TimeoutError):
                 self.check_alive()
                 await asyncio.sleep(POLL_SECONDS)
+            else:
+                if self.process:  # the errors that it has got past explain no later failure
+                    self.process.log.skip_to_end()
+                return
         raise self.error(f"was not ready after engine.start_timeout ({seconds:g} s)")
 
     async def fault(self) -> ServerError | None:

@@ -22,7 +22,11 @@ class Log:
 
     def __init__(self, path: Path) -> None:
         path.touch()
-        self.path, self._start = path, path.stat().st_size
+        self.path = path
+        self.skip_to_end()
+
+    def skip_to_end(self) -> None:
+        self._start = self.path.stat().st_size
 
     def last_words(self) -> str:
         """The errors in it, the first of which is usually the cause; or else its end."""
