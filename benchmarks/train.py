@@ -8,7 +8,6 @@ the workload's sizes. Time is the wall clock between the ends of steps, after th
 
 import argparse
 import json
-import signal
 import statistics
 import subprocess
 import sys
@@ -73,7 +72,7 @@ def step_ends(flags: list[str], steps: int) -> list[float]:
             if line.startswith("step ") and len(ends) < steps:
                 ends.append(time.perf_counter() - began)
                 if len(ends) == steps:
-                    run.send_signal(signal.SIGINT)
+                    run.kill()  # any other signal would have it save a checkpoint
     if len(ends) < steps:
         sys.exit(f"the run ended after {len(ends)} steps")
     return ends
