@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 import servers
 from rollwise import RollwiseError
 from rollwise.engines.vllm import buckets, wire
+from rollwise.engines.vllm import client as client_module
 from rollwise.engines.vllm.client import Client
 from rollwise.engines.vllm.completions import Ask, BadReplyError, Completion
 from rollwise.engines.vllm.replica import Replica
@@ -123,6 +124,19 @@ def test_a_late_huge_or_garbled_reply_is_an_error(monkeypatch):
     monkeypatch.setattr(wire, "MAX_REPLY_BYTES", 9)
     with pytest.raises(RollwiseError, match="over 9 bytes"):
         with_server(answering((200, "1" * 10)), lambda client: client.get("/x"))
+
+
+def test_a_control_call_does_not_wait_for_a_dead_engine(monkeypatch):
+    monkeypatch.setattr(client_module, "WATCH_SECONDS", 0.01)
+    monkeypatch.setattr(client_module, "RETRY_PAUSES", ())
+    health = [200, 200, 503]
+
+    async def handler(request):
+        await asyncio.sleep(60 * (request.path != "/health"))
+        return web.Response(status=health.pop(0))
+
+    with pytest.raises(RollwiseError, match="/health with 503"):
+        with_server(handler, lambda client: Replica(client, "m", 9, 1, 1, True).pause())
 
 
 def test_a_server_without_control_routes_is_told_what_to_set():

@@ -10,7 +10,7 @@ from rollwise.engines.vllm.wire import HttpWire, OversizeError, Wire
 from rollwise.errors import RollwiseError
 
 RETRY_PAUSES = (0.2, 0.5, 1.0)  # too short for a restarted server, with other weights, to answer
-POLL_SECONDS, HEALTH_SECONDS = 0.25, 30
+POLL_SECONDS, WATCH_SECONDS, HEALTH_SECONDS = 0.25, 2, 30
 KEY_VARIABLE = "VLLM_API_KEY"
 
 
@@ -59,6 +59,22 @@ class Client:
     async def post(self, route: str, body: Any = None) -> Any:
         """A call that is made once, as one that changes the server must be."""
         return await self._call("POST", route, body, None)
+
+    async def control(self, route: str, body: Any = None) -> Any:
+        """A `post` to vLLM, which never answers one that was under way when its engine died."""
+        call = asyncio.ensure_future(self.post(route, body))
+        try:
+            while not (await asyncio.wait([call], timeout=WATCH_SECONDS))[0]:
+                try:
+                    await asyncio.wait_for(self.get("/health"), HEALTH_SECONDS)
+                except TimeoutError:
+                    continue  # only busy, so the call's own deadline decides
+                except ServerError as error:
+                    if error.is_loss and not call.done():
+                        raise
+            return call.result()
+        finally:
+            call.cancel()
 
     async def ask(self, route: str, body: Any, headers: dict[str, str] | None = None) -> Any:
         """A call that changes nothing, and so is repeated after a lost connection or a 503."""

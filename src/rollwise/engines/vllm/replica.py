@@ -74,20 +74,20 @@ class Replica:
 
     async def call_workers(self, method: str, **kwargs: str) -> list[Any]:
         """The results from the workers of the first copy; vLLM passes on no others."""
-        reply = await self.client.post("/collective_rpc", {"method": method, "kwargs": kwargs})
+        reply = await self.client.control("/collective_rpc", {"method": method, "kwargs": kwargs})
         results = reply.get("results") if isinstance(reply, dict) else None
         if not isinstance(results, list) or len(results) != self.workers // self.copies:
             raise self.client.error(f"did not answer for each of its workers: {reply!r:.200}", 200)
         return results
 
     async def pause(self) -> None:
-        await self.client.post("/pause?mode=keep&clear_cache=false")
+        await self.client.control("/pause?mode=keep&clear_cache=false")
 
     async def resume(self) -> None:
-        await self.client.post("/resume")
+        await self.client.control("/resume")
 
     async def clear_cache(self) -> None:
-        reply = await self.client.post("/reset_prefix_cache?reset_running_requests=true")
+        reply = await self.client.control("/reset_prefix_cache?reset_running_requests=true")
         if reply and not reply.get("success"):  # 0.23 answers with no body
             raise self.client.error(
                 "could not clear its prefix cache, which holds old weights' work", 200
@@ -96,10 +96,10 @@ class Replica:
     async def sleep(self) -> None:
         # Level 2 drops the weights without a copy to the host: new ones come before it is used.
         self.asleep = True
-        await self.client.post("/sleep?level=2")
+        await self.client.control("/sleep?level=2")
 
     async def wake(self, part: str) -> None:
-        await self.client.post(f"/wake_up?tags={part}")
+        await self.client.control(f"/wake_up?tags={part}")
         self.asleep = part != "kv_cache"
 
 
