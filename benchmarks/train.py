@@ -1,12 +1,11 @@
 """Time `rollwise train` on a workload, and print one JSON line.
 
-    python benchmarks/train.py math FOLDER [--steps 8] [--section.key VALUE ...]
+    python benchmarks/train.py math FOLDER [--section.key VALUE ...]
 
-FOLDER holds the workload, which is written on first use. Settings are the defaults, apart from
-the workload's sizes. Time is the wall clock between the ends of steps, after the warm-up.
+Settings are the defaults, apart from the workload's own. Time is the wall clock between the ends
+of steps, after the warm-up.
 """
 
-import argparse
 import json
 import statistics
 import subprocess
@@ -15,51 +14,41 @@ import tempfile
 import time
 from pathlib import Path
 
-from workloads import WORKLOADS
+import workloads
 
 WARM_UP = 2
-HERE = Path(__file__).parent
+MEDIANS = ("rollout_s", "train_s", "sync_s", "response_tokens", "logprob_gap")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--steps", type=int, default=8, help=f"including {WARM_UP} of warm-up")
-    args, passed_on = parser.parse_known_args()
-    workload = WORKLOADS[args.workload]
-    if not (args.folder / "prompts.jsonl").exists():
-        write = [sys.executable, HERE / "workloads.py", args.workload, args.folder]
-        subprocess.run(write, check=True)
-
+    args, passed_on = workloads.command_line(__doc__, WARM_UP).parse_known_args()
+    workload, steps = workloads.prepare(args), WARM_UP + args.steps
     with tempfile.TemporaryDirectory() as output:
         settings = {
             "model": args.folder / "model",
             "output": output,
-            "steps": args.steps + 1,  # stopped before the last, which would save the model
-            "reward": f"{HERE / 'workloads.py'}:coin",
+            # Stopped long before the end, where a run saves its model and stops generating ahead.
+            "steps": 2 * steps,
+            "reward": f"{workloads.__file__}:coin",
             "data.train": args.folder / "prompts.jsonl",
             "data.max_prompt_tokens": 2 * workload.prompt_tokens,
             "rollout.prompts": workload.prompts,
             "rollout.samples": workload.samples,
             "rollout.max_tokens": workload.max_tokens,
-            "optim.lr": 1e-9,
+            "rollout.top_p": workload.top_p,
+            "optim.lr": workloads.LEARNING_RATE,
         }
+        settings |= {"lora.rank": workload.lora_rank} if workload.lora_rank else {}
+        settings |= {"algorithm.advantage": "batch"} if workload.samples == 1 else {}
         flags = [f"--{key}={value}" for key, value in settings.items()]
-        ends = step_ends([*flags, *passed_on], args.steps)
+        ends = step_ends([*flags, *passed_on], steps)
         lines = Path(output, "metrics.jsonl").read_text().splitlines()
 
-    timed = [json.loads(line) for line in lines[WARM_UP : args.steps]]
-    seconds = ends[-1] - ends[WARM_UP - 1]
-    result = {
-        "workload": args.workload,
-        "response_tokens_per_s": round(sum(step["trained_tokens"] for step in timed) / seconds),
-        "seconds_per_step": round(seconds / len(timed), 3),
-        "first_step_end_s": round(ends[0], 1),
-    }
-    for name in ("rollout_s", "train_s", "sync_s", "response_tokens", "logprob_gap"):
-        result[name] = round(statistics.median(step[name] for step in timed), 4)
-    print(json.dumps(result))
+    timed = [json.loads(line) for line in lines[WARM_UP:steps]]
+    known = {name: [step[name] for step in timed if step[name] is not None] for name in MEDIANS}
+    medians = {name: round(statistics.median(found), 6) for name, found in known.items() if found}
+    tokens, seconds = sum(step["trained_tokens"] for step in timed), ends[-1] - ends[WARM_UP - 1]
+    workloads.report(tokens, seconds, len(timed), first_step_end_s=round(ends[0], 1), **medians)
 
 
 def step_ends(flags: list[str], steps: int) -> list[float]:

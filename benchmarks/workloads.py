@@ -1,111 +1,171 @@
-"""Benchmark workloads that need no download: a model with random weights, and prompts.
+"""The benchmark workloads, and the command line that every benchmark shares.
 
-    python benchmarks/workloads.py math FOLDER
-
-The model ends its response at each token with a fixed probability, so lengths are geometric,
-with the long tail of real rollouts, in any engine. Train it at a rate of 1e-9: the optimizer
-does all its work and the lengths stay as they are.
+Most are a model with random weights. It ends its response at each token with a fixed probability,
+so lengths are geometric, with the long tail of real rollouts, in any engine. At a learning rate
+of 1e-9 the optimizer does all its work and the lengths stay as they are.
 """
 
+import argparse
+import dataclasses
 import hashlib
 import json
 import math
+import multiprocessing
 import random
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 VOCABULARY = 151936
 PAD, EOS = VOCABULARY - 2, VOCABULARY - 1
-PROMPT_ROWS = 1024
+PROMPT_ROWS = 4096
+LEARNING_RATE = 1e-9
+
+
+@dataclass(frozen=True)
+class Shape:
+    model_type: str
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    tie_word_embeddings: bool = True
+    num_experts: int = 0  # a quarter of them are active
 
 
 @dataclass(frozen=True)
 class Workload:
-    hidden: int
-    intermediate: int
-    prompt_tokens: int  # the mean; lengths are uniform within a quarter of it
-    response_tokens: int  # the mean, if there were no cap
-    max_tokens: int
-    layers: int = 28
+    model: Shape | str  # or the name of a pretrained one, which ends its responses as it likes
+    prompt_tokens: int = 128  # the mean; lengths are uniform within a quarter of it
+    response_tokens: int = 300  # the mean, if there were no cap
+    max_tokens: int = 1024
     prompts: int = 32
     samples: int = 8
+    top_p: float = 1.0
+    lora_rank: int = 0
 
 
+QWEN3_06B = Shape("qwen3", 1024, 3072, 28, 16, 8, 128)
 WORKLOADS = {
-    "math": Workload(1024, 3072, 128, 300, 1024),  # the shape of Qwen3-0.6B
-    "context": Workload(2048, 6144, 1536, 150, 512),  # the shape of Qwen3-1.7B
-    "smoke": Workload(64, 128, 16, 6, 12, layers=2, prompts=2, samples=4),
+    "math": Workload(QWEN3_06B),
+    "context": Workload(Shape("qwen3", 2048, 6144, 28, 16, 8, 128), 1536, 150, 512),  # Qwen3-1.7B
+    "cpu": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", max_tokens=32, prompts=4),
+    "long": Workload(QWEN3_06B, response_tokens=2400, max_tokens=8192),
+    "8b": Workload(Shape("qwen3", 4096, 12288, 36, 32, 8, 128, False), lora_rank=16),  # Qwen3-8B
+    "llama": Workload(Shape("llama", 2048, 8192, 16, 32, 8, 64)),  # the layers of Llama-3.2-1B
+    "qwen2": Workload(Shape("qwen2", 896, 4864, 24, 14, 2, 64)),  # Qwen2.5-0.5B
+    "moe": Workload(Shape("qwen3_moe", 1024, 512, 16, 16, 8, 128, num_experts=16)),
+    "smoke": Workload(Shape("qwen3", 64, 128, 2, 4, 2, 32), 16, 6, 12, prompts=2, samples=4),
 }
+VARIABLE = {"prompts": int, "samples": int, "max_tokens": int, "top_p": float, "lora_rank": int}
 
 
-def coin(completions: list[str]) -> list[float]:
+def coin(completions: list[str], **_: object) -> list[float]:
     """A reward under which almost every group has an advantage, so that none is skipped."""
     return [float(hashlib.sha1(text.encode()).digest()[0] % 2) for text in completions]
 
 
-def write(workload: Workload, folder: Path) -> None:
-    _write_model(workload, folder / "model")
-    _write_tokenizer(folder / "model")
+def command_line(description: str | None, warm_up: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("folder", type=Path, help="holds the workload, written on first use")
+    parser.add_argument("--steps", type=int, default=6, help=f"timed, after {warm_up} of warm-up")
+    for name, kind in VARIABLE.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, help="varies the workload")
+    return parser
+
+
+def prepare(args: argparse.Namespace) -> Workload:
+    """The workload that the command line names, with `model` and `prompts.jsonl` in its folder."""
+    workload = WORKLOADS[args.workload]
+    if not (args.folder / "prompts.jsonl").exists():
+        # In a process of its own, so that this one holds no device memory.
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            pool.apply(_write, (workload, args.folder))
+    changes = {name: value for name in VARIABLE if (value := getattr(args, name)) is not None}
+    return dataclasses.replace(workload, **changes)
+
+
+def read_prompts(folder: Path) -> list[dict[str, str]]:
+    return [json.loads(line) for line in (folder / "prompts.jsonl").read_text().splitlines()]
+
+
+def report(tokens: float, seconds: float, steps: int, **more: object) -> None:
+    speed, each = round(tokens / seconds, 1), round(seconds / steps, 3)
+    print(json.dumps({"response_tokens_per_s": speed, "seconds_per_step": each} | more))
+
+
+def _write(workload: Workload, folder: Path) -> None:
+    if isinstance(workload.model, Shape):
+        _write_model(workload, workload.model, folder / "model")
+        words = _write_tokenizer(folder / "model")
+    else:
+        words = _copy_pretrained(workload.model, folder / "model")
     generator = random.Random(0)
     lengths = (generator.uniform(0.75, 1.25) * workload.prompt_tokens for _ in range(PROMPT_ROWS))
-    texts = (" ".join(f"t{i}" for i in generator.choices(range(PAD), k=round(n))) for n in lengths)
+    texts = (" ".join(generator.choices(words, k=round(length))) for length in lengths)
     (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": t}) + "\n" for t in texts))
 
 
-def _write_model(workload: Workload, folder: Path) -> None:
-    import torch
-    from transformers import AutoModelForCausalLM, Qwen3Config
+def _copy_pretrained(name: str, folder: Path) -> list[str]:
+    """Returns words that are one token each."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    config = Qwen3Config(
-        hidden_size=workload.hidden,
-        intermediate_size=workload.intermediate,
-        num_hidden_layers=workload.layers,
-        num_attention_heads=16,
-        num_key_value_heads=8,
-        head_dim=128,
-        vocab_size=VOCABULARY,
-        max_position_embeddings=16384,
-        tie_word_embeddings=True,
-        pad_token_id=PAD,
-        eos_token_id=EOS,
+    AutoModelForCausalLM.from_pretrained(name).save_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer.chat_template = None  # so that every framework takes the prompts as they are
+    tokenizer.save_pretrained(folder)
+    texts = tokenizer.batch_decode([[token] for token in range(3000)])
+    return [text[1:] for text in texts if text[:1] == " " and text[1:].isalpha()]
+
+
+def _write_model(workload: Workload, shape: Shape, folder: Path) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = dataclasses.asdict(shape)
+    if experts := sizes.pop("num_experts"):
+        sizes |= {"num_experts": experts, "num_experts_per_tok": experts // 4}
+        sizes |= {"moe_intermediate_size": shape.intermediate_size}
+    special = {"bos_token_id": None, "pad_token_id": PAD, "eos_token_id": EOS}
+    config = AutoConfig.for_model(
+        **sizes, **special, vocab_size=VOCABULARY, max_position_embeddings=16384
     )
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.no_grad():
         model = AutoModelForCausalLM.from_config(config)
         # Channel 0 of the residual stream is made constant, and it alone drives the EOS logit.
-        table = model.get_input_embeddings().weight
-        table[EOS] = 0
+        table, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+        head[EOS] = 0
         table[:, 0] = 0.5
         for name, weight in model.named_parameters():
-            if name.endswith(("o_proj.weight", "down_proj.weight")):
-                weight[0] = 0
-        text = torch.randint(PAD, (8, workload.prompt_tokens + workload.response_tokens))
+            if "o_proj" in name or "down_proj" in name:
+                weight[..., 0, :] = 0
+        text = torch.randint(PAD, (8, workload.prompt_tokens + min(workload.response_tokens, 512)))
         states = model.base_model(text)[0][:, workload.prompt_tokens :].flatten(0, 1)
-        drive, rest = states[:, 0], (states @ table[:EOS].T).logsumexp(-1)
+        drive, rest = states[:, 0], (states @ head[:EOS].T).logsumexp(-1)
         # Newton's method on the log of the mean stopping probability.
         gain = (rest.mean() - math.log(workload.response_tokens)) / drive.mean()
         for _ in range(30):
             stop = (gain * drive - rest).sigmoid()
             slope = (stop * (1 - stop) * drive).mean() / stop.mean()
             gain -= (stop.mean() * workload.response_tokens).log() / slope
-        table[EOS, 0] = gain
+        head[EOS, 0] = gain
     model.bfloat16().save_pretrained(folder)
 
 
-def _write_tokenizer(folder: Path) -> None:
+def _write_tokenizer(folder: Path) -> list[str]:
+    """Returns words that are one token each."""
     import tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    words = [*(f"t{i}" for i in range(PAD)), "<pad>", "<eos>"]
-    model = tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="t0")
-    backend = tokenizers.Tokenizer(model)
+    words = [f"t{i}" for i in range(PAD)]
+    ids = {word: i for i, word in enumerate([*words, "<pad>", "<eos>"])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, unk_token="t0"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     wrapped = PreTrainedTokenizerFast(
         tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>"
     )
     wrapped.save_pretrained(folder)
-
-
-if __name__ == "__main__":
-    write(WORKLOADS[sys.argv[1]], Path(sys.argv[2]))
+    return words
