@@ -47,6 +47,12 @@ class Accelerator:
         return self.device.type in ("cpu", "cuda")
 
     @property
+    def packs_weights(self) -> bool:
+        """Whether oneDNN's own layout speeds up products with few rows: in float32, on x86."""
+        on_x86 = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+        return self.is_cpu and self.dtype == torch.float32 and on_x86
+
+    @property
     def efficient_tokens(self) -> int:
         """A forward pass over more tokens than this takes more memory and no less time."""
         return 2048 if self.is_cpu else 16384

@@ -38,8 +38,13 @@ class Scoring:
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
         if not self.softcap:
             return scaled_dot_product_attention(query, key, value, visible, scale=self.scale)
-        scores = (query @ key.mT * (self.scale / self.softcap)).float().tanh() * self.softcap
-        return scores.masked_fill(~visible, -torch.inf).softmax(-1).to(value.dtype) @ value
+        return self.weights(query @ key.mT, visible).to(value.dtype) @ value
+
+    def weights(self, products: Tensor, visible: Tensor) -> Tensor:
+        """Each key's share of the attention, in float32, from the products of queries and keys."""
+        scores = products.float() * self.scale
+        scores = (scores / self.softcap).tanh() * self.softcap if self.softcap else scores
+        return torch.where(visible, scores, -torch.inf).softmax(-1)
 
 
 class Layout(Protocol):

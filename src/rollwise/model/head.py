@@ -69,7 +69,9 @@ class _OnePass(torch.autograd.Function):
             (grad,) = torch.autograd.grad(loss, products)
             total += loss
             torch.mm(grad, weight, out=grad_hidden[rows])
-            if grad_weight is not None:
+            if grad_weight is not None and grad.dtype == grad_weight.dtype:
+                grad_weight.addmm_(grad.T, hidden[rows])
+            elif grad_weight is not None:
                 grad_weight += grad.T @ hidden[rows]
             if grad_bias is not None:
                 grad_bias += grad.sum(0, dtype=torch.float32)

@@ -54,28 +54,67 @@ class Caching:
 
 
 class GatherLayout:
-    """One decode step, by gathering every row's keys and values into a padded batch."""
+    """One decode step, by gathering keys and values into padded batches.
+
+    The trunks make one batch, in which each is read once for all its rows; the rows' own parts
+    make another. One softmax spans both.
+    """
 
     def __init__(self, batch: Batch[Tensor]) -> None:
-        trunk = batch.trunk_lengths[:, None]
-        self._last = trunk + (batch.lengths[:, None] - 1).clamp(min=0)
-        self._positions = torch.arange(int(self._last.max()) + 1, device=trunk.device)
-        # Padding repeats the last slot: an unwritten one could hold a NaN, which no mask removes.
-        places = self._positions.minimum(self._last)
-        shared = places < trunk
-        tables = torch.where(shared, batch.trunk_tables[:, None], batch.tables[:, None])
-        self._slots = slots_in(batch.pages, tables, torch.where(shared, places, places - trunk))
+        _, trunks, counts = batch.trunk_tables.unique_consecutive(
+            return_inverse=True, return_counts=True
+        )
+        leaders, self._readers = counts.cumsum(0) - counts, int(counts.max())
+        rows = torch.arange(len(trunks), device=trunks.device)
+        self._seats = trunks * self._readers + rows - leaders[trunks]  # in the batch of trunks
+        self._trunk_slots = _padded_slots(
+            batch.pages, batch.trunk_tables[leaders], batch.trunk_lengths[leaders]
+        )
+        self._own_slots = _padded_slots(batch.pages, batch.tables, batch.lengths)
+
+        forks = batch.trunk_lengths[:, None]
+        self._last = forks + (batch.lengths[:, None] - 1).clamp(min=0)
+        shared, own = (
+            torch.arange(slots.shape[1], device=slots.device)
+            for slots in (self._trunk_slots, self._own_slots)
+        )
+        # Padding is given a place after the query's, where it is not seen.
+        self._positions = torch.cat([shared.where(shared < forks, self._last + 1), forks + own], 1)
 
     def attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
-        keys, values = (
-            cache.index_select(0, self._slots.ravel())
-            .unflatten(0, self._slots.shape)
-            .transpose(1, 2)
-            for cache in (module.paged_keys, module.paged_values)
-        )
-        visible = scoring.visible(self._last, self._positions)[:, None, None]
         # The query heads that share a key head act as that head's tokens.
-        grouped = query.unflatten(1, (key.shape[1], -1))
-        return scoring.attend(grouped, keys, values, visible).flatten(1, 2)
+        grouped = query.float().unflatten(1, (key.shape[1], -1))
+        trunk, own = self._trunk_slots, self._own_slots
+        products = [
+            self._with_trunks(grouped, _gather(module.paged_keys, trunk).mT),
+            grouped @ _gather(module.paged_keys, own).mT,
+        ]
+        visible = scoring.visible(self._last, self._positions)[:, None, None]
+        weights = scoring.weights(torch.cat(products, -1), visible)
+        of_trunk, of_own = weights.split([trunk.shape[1], own.shape[1]], -1)
+        output = self._with_trunks(of_trunk, _gather(module.paged_values, trunk))
+        output += of_own @ _gather(module.paged_values, own)
+        return output.flatten(1, 2).to(query.dtype)
+
+    def _with_trunks(self, rows: Tensor, trunks: Tensor) -> Tensor:
+        """Each of [rows, kv_heads, sharing, m] times its own of [trunks, kv_heads, m, n]."""
+        seated = rows.new_zeros(len(trunks) * self._readers, *rows.shape[1:])
+        seated = seated.index_copy_(0, self._seats, rows).unflatten(0, (len(trunks), -1))
+        products = torch.einsum("trhsm,thmn->trhsn", seated, trunks)
+        return products.flatten(0, 1).index_select(0, self._seats)
+
+
+def _padded_slots(pages: Tensor, tables: Tensor, lengths: Tensor) -> Tensor:
+    """Padding is a scratch slot: an unwritten one could hold a NaN, which no mask removes."""
+    offsets = torch.arange(max(1, int(lengths.max())), device=pages.device)
+    inside = offsets < lengths[:, None]
+    return slots_in(pages, tables[:, None] * inside, offsets * inside)
+
+
+def _gather(cache: Tensor, slots: Tensor) -> Tensor:
+    """[batch, kv_heads, slots, head_dim], in float32."""
+    heads = cache.shape[1]
+    index = slots[:, None] * heads + torch.arange(heads, device=slots.device)[:, None]
+    return cache.flatten(0, 1).index_select(0, index.ravel()).unflatten(0, index.shape).float()

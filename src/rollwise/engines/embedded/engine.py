@@ -80,6 +80,8 @@ class EmbeddedEngine:
         for start in range(0, len(names), WEIGHTS_AT_ONCE):
             some = names[start : start + WEIGHTS_AT_ONCE]
             torch._foreach_copy_([self._parameters[n] for n in some], [weights[n] for n in some])
+        if isinstance(self.generator, PagedGenerator):
+            self.generator.projections.refresh()
         self._version = version
 
     async def close(self) -> None:

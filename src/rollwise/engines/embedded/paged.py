@@ -10,7 +10,7 @@ from rollwise.config import Config
 from rollwise.engines.embedded.cache import attach_cache, page_bytes
 from rollwise.engines.embedded.decoder import IDLE, Decoder
 from rollwise.engines.embedded.endings import Endings
-from rollwise.engines.embedded.fusion import fuse_projections
+from rollwise.engines.embedded.projections import Projections
 from rollwise.engines.embedded.requests import Request
 from rollwise.engines.embedded.routes import RouteCache
 from rollwise.engines.embedded.sampler import Sampler
@@ -38,7 +38,7 @@ class PagedGenerator:
     ) -> None:
         self._endings, self._cached_version = endings, 0
         use_our_attention(model)
-        fuse_projections(model)
+        self.projections = Projections(model, accelerator)
         install_runners(model, accelerator)
         rows = min(
             max(config.rollout.prompts_in_flight * config.rollout.samples, MIN_ROWS), MAX_ROWS
