@@ -54,7 +54,8 @@ WORKLOADS = {
     "long": Workload(QWEN3_06B, response_tokens=2400, max_tokens=8192),
     "8b": Workload(Shape("qwen3", 4096, 12288, 36, 32, 8, 128, False), lora_rank=16),  # Qwen3-8B
     "llama": Workload(Shape("llama", 2048, 8192, 16, 32, 8, 64)),  # the layers of Llama-3.2-1B
-    "qwen2": Workload(Shape("qwen2", 896, 4864, 24, 14, 2, 64)),  # Qwen2.5-0.5B
+    # The sizes of Qwen2.5-0.5B. For its own model type, transformers would replace the tokenizer.
+    "qwen2": Workload(Shape("llama", 896, 4864, 24, 14, 2, 64)),
     "moe": Workload(Shape("qwen3_moe", 1024, 512, 16, 16, 8, 128, num_experts=16)),
     "smoke": Workload(Shape("qwen3", 64, 128, 2, 4, 2, 32), 16, 6, 12, prompts=2, samples=4),
 }

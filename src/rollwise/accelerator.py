@@ -48,9 +48,11 @@ class Accelerator:
 
     @property
     def packs_weights(self) -> bool:
-        """Whether oneDNN's own layout speeds up products with few rows: in float32, on x86."""
+        """Whether oneDNN's own layout can speed up products with few rows, as it does on x86."""
         on_x86 = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-        return self.is_cpu and self.dtype == torch.float32 and on_x86
+        if not (self.is_cpu and on_x86):
+            return False
+        return self.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
     @property
     def efficient_tokens(self) -> int:
