@@ -7,6 +7,7 @@ from torch.nn.functional import linear
 from rollwise.accelerator import Accelerator
 
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+PACKED_ROWS = 64  # more gain little, and oneDNN keeps a kernel in memory for each number of rows
 
 
 class Projections:
@@ -38,7 +39,7 @@ class _Product:
         self._packed = torch.ops.mkldnn._reorder_linear_weight(self._weight)
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        if self._packed is None:
+        if self._packed is None or hidden.shape[:-1].numel() > PACKED_ROWS:
             return linear(hidden, self._weight, self._bias)
         return torch.ops.mkldnn._linear_pointwise(hidden, self._packed, self._bias, "none", [], "")
 
