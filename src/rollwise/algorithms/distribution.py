@@ -40,11 +40,11 @@ def score_tokens(
     """
     # A mask, unlike `gather`, lets a compiler fuse the whole backward pass into one kernel.
     chosen = torch.arange(logits.shape[-1], device=logits.device) == tokens[:, None]
-    scaled = logits.float() if temperature == 1 else logits.float() / temperature
+    scaled = logits.float() / temperature
     kept = scaled if floor is None else scaled.masked_fill((logits < floor) & ~chosen, -torch.inf)
     normaliser = kept.logsumexp(-1)
     logprobs = torch.where(chosen, scaled, 0.0).sum(-1) - normaliser
     with torch.set_grad_enabled(entropy_gradient):
-        everyones = (kept - normaliser[:, None]).clamp(min=-1e4)  # 0 * inf would be NaN
-        entropy = -(everyones.exp() * everyones).sum(-1)
+        surprise = (normaliser[:, None] - kept).clamp(max=1e4)  # 0 * inf would be NaN
+        entropy = ((-surprise).exp() * surprise).sum(-1)
     return logprobs, entropy

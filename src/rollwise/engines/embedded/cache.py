@@ -86,14 +86,14 @@ class GatherLayout:
     ) -> Tensor:
         # The query heads that share a key head act as that head's tokens.
         grouped = query.float().unflatten(1, (key.shape[1], -1))
-        trunk, own = self._trunk_slots, self._own_slots
+        trunk, own = (_by_head(s, key.shape[1]) for s in (self._trunk_slots, self._own_slots))
         products = [
             self._with_trunks(grouped, _gather(module.paged_keys, trunk).mT),
             grouped @ _gather(module.paged_keys, own).mT,
         ]
         visible = scoring.visible(self._last, self._positions)[:, None, None]
         weights = scoring.weights(torch.cat(products, -1), visible)
-        of_trunk, of_own = weights.split([trunk.shape[1], own.shape[1]], -1)
+        of_trunk, of_own = weights.split([trunk.shape[-1], own.shape[-1]], -1)
         output = self._with_trunks(of_trunk, _gather(module.paged_values, trunk))
         output += of_own @ _gather(module.paged_values, own)
         return output.flatten(1, 2).to(query.dtype)
@@ -113,8 +113,11 @@ def _padded_slots(pages: Tensor, tables: Tensor, lengths: Tensor) -> Tensor:
     return slots_in(pages, tables[:, None] * inside, offsets * inside)
 
 
-def _gather(cache: Tensor, slots: Tensor) -> Tensor:
+def _by_head(slots: Tensor, heads: int) -> Tensor:
+    """[batch, kv_heads, slots]: where each head of each slot is in a flattened cache."""
+    return slots[:, None] * heads + torch.arange(heads, device=slots.device)[:, None]
+
+
+def _gather(cache: Tensor, index: Tensor) -> Tensor:
     """[batch, kv_heads, slots, head_dim], in float32."""
-    heads = cache.shape[1]
-    index = slots[:, None] * heads + torch.arange(heads, device=slots.device)[:, None]
     return cache.flatten(0, 1).index_select(0, index.ravel()).unflatten(0, index.shape).float()

@@ -14,18 +14,19 @@ class Projections:
     """The parameters keep their names, as views of the fused ones, so weights load as before."""
 
     def __init__(self, model: nn.Module, accelerator: Accelerator) -> None:
-        self._products = [product for module in list(model.modules()) for product in _fuse(module)]
+        fused = [product for module in list(model.modules()) for product in _fuse(module)]
+        self._packed: list[_Product] = []
         if accelerator.packs_weights:
+            self._packed += fused
             for module in model.modules():
                 if type(module) is nn.Linear:
-                    self._products.append(_Product(module.weight, module.bias))
-                    module.forward = self._products[-1]  # type: ignore[assignment]
-        self._packs = accelerator.packs_weights
-        self.refresh()
+                    self._packed.append(_Product(module.weight, module.bias))
+                    module.forward = self._packed[-1]  # type: ignore[assignment]
+        self.refresh()  # now, so that the KV cache is sized around the copies
 
     def refresh(self) -> None:
         """Call it whenever the parameters have changed."""
-        for product in self._products if self._packs else ():
+        for product in self._packed:
             product.pack()
 
 
