@@ -87,7 +87,8 @@ def build(workload: workloads.Workload, args: argparse.Namespace, output: str) -
             vllm_importance_sampling_correction=False,  # it would cost a further pass
         )
         data = datasets.Dataset.from_list(rows)
-        return trl.GRPOTrainer(model, workloads.coin, config, data, peft_config=lora)
+        reward = getattr(workloads, workload.reward)
+        return trl.GRPOTrainer(model, reward, config, data, peft_config=lora)
     config = trl.DistillationConfig(
         **settings,
         beta=1.0,

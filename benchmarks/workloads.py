@@ -44,6 +44,7 @@ class Workload:
     samples: int = 8
     top_p: float = 1.0
     lora_rank: int = 0
+    reward: str = "coin"  # or "graded"
 
 
 QWEN3_06B = Shape("qwen3", 1024, 3072, 28, 16, 8, 128)
@@ -59,7 +60,7 @@ WORKLOADS = {
     "moe": Workload(Shape("qwen3_moe", 1024, 512, 16, 16, 8, 128, num_experts=16)),
     "smoke": Workload(Shape("qwen3", 64, 128, 2, 4, 2, 32), 16, 6, 12, prompts=2, samples=4),
 }
-VARIABLE = {"prompts": int, "samples": int, "max_tokens": int, "top_p": float, "lora_rank": int}
+VARIABLE = ("prompts", "samples", "max_tokens", "top_p", "lora_rank", "reward")
 
 
 def coin(completions: list[str], **_: object) -> list[float]:
@@ -67,12 +68,23 @@ def coin(completions: list[str], **_: object) -> list[float]:
     return [float(hashlib.sha1(text.encode()).digest()[0] % 2) for text in completions]
 
 
+def graded(completions: list[str], **_: object) -> list[float]:
+    """The coin again, at the cost of the `math` reward: it checks a fraction against one half."""
+    from rollwise.rewards.math import math_reward
+
+    return [
+        math_reward(rf"{text} \boxed{{\frac{{{len(text)}}}{{{len(text) * (3 - right):.0f}}}}}", "0.5")
+        for text, right in zip(completions, coin(completions), strict=True)
+    ]
+
+
 def command_line(description: str | None, warm_up: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("folder", type=Path, help="holds the workload, written on first use")
     parser.add_argument("--steps", type=int, default=6, help=f"timed, after {warm_up} of warm-up")
-    for name, kind in VARIABLE.items():
+    for name in VARIABLE:
+        kind = type(getattr(Workload, name))
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, help="varies the workload")
     return parser
 

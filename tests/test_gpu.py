@@ -137,7 +137,8 @@ def test_replay_follows_the_engines_experts(tmp_path, engine):
     size = SIZE | {"head_dim": 64, "moe_intermediate_size": 128, "num_experts": 16}
     folder = tiny.save(tmp_path / "model", "qwen3_moe", **size)
     settings = CUDA | {"trainer.router_replay": True, "engine.kind": engine}
-    settings |= {"engine.timeout": 1800} if engine == "embedded" else {"engine.memory": 0.2}
+    small = {"engine.memory": 0.05, "engine.args": ["--kv-cache-memory-bytes", "300000000"]}
+    settings |= {"engine.timeout": 1800} if engine == "embedded" else small
     with servers.paired(folder, tmp_path, settings) as driver:
         groups = driver.generate()
     for sample in (sample for group in groups for sample in group.samples):

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import naive
+import tiny
 from rollwise.accelerator import Accelerator
+from rollwise.algorithms.distribution import Cut
 from rollwise.engines.embedded.batch import Batch, describe
 from rollwise.engines.embedded.cache import GatherLayout, slots_of
 from rollwise.engines.embedded.requests import Request, Row
@@ -18,6 +20,8 @@ from rollwise.records import Sample
 
 pytest.importorskip("triton")
 
+from rollwise.engines.embedded import fused, paged_attention
+from rollwise.engines.embedded.graphs import GraphDecoder
 from rollwise.engines.embedded.paged_attention import PieceLayout, divide
 from rollwise.model.tile_attention import TileLayout
 
@@ -108,3 +112,60 @@ def test_attention_over_the_paged_cache(heads, kv_heads, dim, scoring, dtype):
                 scoring.softcap,
             )
             assert naive.relative_error(output[row], expected[0]) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "vocabulary"),
+    [
+        pytest.param(torch.float32, 300, marks=ON_GPU),
+        pytest.param(torch.bfloat16, 9000, marks=ON_GPU),
+        pytest.param(torch.bfloat16, 151936, marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.parametrize("top_p", [0.1, 0.95])
+def test_top_p_without_a_sort(dtype, vocabulary, top_p):
+    torch.manual_seed(0)
+    shifts = torch.tensor([0.0, -40.0, 25.0, 0.0, 0.0, 0.0])[:, None]
+    temperatures = torch.tensor([1.0, 0.6, 2.0, 1e-6, 1.0, 1.0], device=DEVICE)[:, None]
+    logits = (3 * torch.randn(6, vocabulary) + shifts).to(DEVICE, dtype)
+    logits[4], logits[5, 3:] = 0, -torch.inf
+    floors = Cut(top_p=top_p, has_kernels=True).floor(logits, temperatures)
+    assert floors.tolist() == Cut(top_p=top_p).floor(logits.double(), temperatures).tolist()
+
+
+EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 32}
+FAMILY = {
+    "llama": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}},
+    "mistral": {"sliding_window": 6, "head_dim": 24},
+    "mixtral": EXPERTS | {"num_local_experts": 4},
+    "qwen2": {},
+    "qwen2_moe": EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32},
+    "qwen3": {"hidden_size": 80},
+    "qwen3_moe": {"mlp_only_layers": [0]},
+}
+
+
+@pytest.fixture
+def kernels_anywhere(monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(Accelerator, "has_kernels", True)
+        monkeypatch.setattr(Accelerator, "packs_weights", False)
+        monkeypatch.setattr(paged_attention, "PROGRAMS", 4)  # the interpreter takes long over each
+        monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+        monkeypatch.setattr(GraphDecoder, "_captured", lambda _, step: step)
+
+
+@pytest.mark.usefixtures("kernels_anywhere")
+@pytest.mark.parametrize(
+    ("architecture", "own_products"),
+    [pytest.param(name, True, marks=ON_GPU) for name in fused.FAMILY]
+    + [pytest.param("qwen2", False, marks=ON_GPU)],
+)
+def test_fused_layers_decode_as_the_models_own_code(architecture, own_products, monkeypatch):
+    monkeypatch.setattr(fused, "FEW_ROWS", fused.FEW_ROWS * own_products)
+    model = tiny.model(architecture, **FAMILY[architecture])
+    settings = {"trainer.device": DEVICE, "trainer.dtype": "float32", "trainer.compile": False}
+    engine = tiny.engine(model, settings)
+    assert isinstance(engine.generator._decoder._last_states.__self__, fused.FusedLayers)
+    groups = tiny.generate(engine, [1, 9], samples=2, max_tokens=3)
+    assert naive.gaps(model, groups).max() < 1e-4

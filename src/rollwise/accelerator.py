@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar, cast
 
+import numpy as np
 import psutil
 import torch
 
@@ -112,6 +113,11 @@ class Accelerator:
         if not self.is_cpu:
             self._module.set_per_process_memory_fraction(min(1.0, cap / self.device_memory()))
         return dataclasses.replace(self, off_limits=max(0, self.free_memory() - cap))
+
+    def upload(self, array: np.ndarray) -> torch.Tensor:
+        """A plain copy would wait for all the work that the device has queued."""
+        tensor = torch.as_tensor(array)
+        return tensor if self.is_cpu else tensor.pin_memory().to(self.device, non_blocking=True)
 
     def compile(self, function: Function) -> Function:
         """`function`, compiled where that pays. Mark the sizes that vary with `varying`."""

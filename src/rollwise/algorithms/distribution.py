@@ -12,6 +12,7 @@ class Cut:
 
     top_k: int = 0
     top_p: float = 1.0
+    has_kernels: bool = False  # as the accelerator says
 
     def floor(self, logits: Tensor, temperature: Tensor | float) -> Tensor | None:
         """The lowest logit kept in each row, as [rows, 1], or None if nothing is cut."""
@@ -20,6 +21,11 @@ class Cut:
         if k == vocabulary and self.top_p == 1:
             return None
         logits = logits.detach()
+        if k == vocabulary and self.has_kernels:
+            from rollwise.algorithms.nucleus import nucleus_floor
+
+            temperatures = logits.new_ones(len(logits), 1, dtype=torch.float32) * temperature
+            return nucleus_floor(logits, temperatures, self.top_p)
         best = logits.sort(descending=True).values if k == vocabulary else logits.topk(k).values
         if self.top_p == 1:
             return best[:, -1:].clone()

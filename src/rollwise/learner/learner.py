@@ -107,8 +107,8 @@ class Learner:
         return self._within_memory(lambda plan: self.passes.backward(share, plan, version, shown))
 
     def _within_memory(self, work: Callable[[MemoryPlan], T]) -> T:
-        config, rollout = self._config, self._config.rollout
-        wide = rollout.top_k or rollout.top_p < 1 or self.passes.guides
+        config = self._config
+        wide = config.rollout.top_k or self.passes.guides
         self.plan = self.plan or plan_memory(
             self.policy, self._accelerator, config.trainer, self._longest, bool(wide)
         )

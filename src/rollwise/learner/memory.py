@@ -41,7 +41,7 @@ def plan_memory(
     policy: Policy, accelerator: Accelerator, config: TrainerConfig, longest: int, wide: bool
 ) -> MemoryPlan:
     """`longest` is the longest sequence possible; `wide` is whether the loss needs several
-    tensors the size of the logits, as a cut or a teacher does.
+    tensors the size of the logits, as top-k or a teacher does.
     """
     embedding = policy.model.get_input_embeddings().weight
     vocabulary, hidden = embedding.shape

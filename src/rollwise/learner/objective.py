@@ -68,7 +68,7 @@ class Objective:
         guides: Mapping[str, Guide],
     ) -> None:
         def column(field: str, dtype: type) -> Tensor:
-            return torch.as_tensor(batch.per_token(field, dtype), device=accelerator.device)
+            return accelerator.upload(batch.per_token(field, dtype))
 
         self._tokens = column("token_ids", np.int64)
         self._advantages = column("advantage", np.float32)
@@ -83,7 +83,7 @@ class Objective:
         self.logprobs, self._anchors = torch.zeros_like(sampler), old
         self._loss, self._accelerator, self._algorithm = loss, accelerator, config.algorithm
         self._temperature = config.rollout.temperature
-        self._cut = Cut(config.rollout.top_k, config.rollout.top_p)
+        self._cut = Cut(config.rollout.top_k, config.rollout.top_p, accelerator.has_kernels)
 
     @property
     def needs_preview(self) -> bool:

@@ -21,6 +21,7 @@ class AttentionShape:
     heads: int
     kv_heads: int
     head_dim: int
+    scorings: tuple[Scoring, ...] = ()  # of each layer
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def check_fit(model: Any, wanted: bool = True) -> Fit:
     names = {module: name for name, module in model.named_modules()}
     heads, kv_heads, head_dim, _ = layout.shapes.pop()
     layers = tuple(names[module] for module in layout.modules)
-    return Fit(True, AttentionShape(layers, heads, kv_heads, head_dim))
+    return Fit(True, AttentionShape(layers, heads, kv_heads, head_dim, tuple(layout.scorings)))
 
 
 class _RecordingLayout(SegmentLayout):

@@ -81,10 +81,8 @@ class Policy(nn.Module):
         if not self.fit.fast:
             return torch.cat([self._plain(t.trunk, branch) for t in trees for branch in t.branches])
         pack = Pack.of(trees)
-        tokens, positions, rows = (
-            torch.as_tensor(array, device=self._accelerator.device)
-            for array in (pack.tokens, pack.positions, pack.branch_rows)
-        )
+        arrays = (pack.tokens, pack.positions, pack.branch_rows)
+        tokens, positions, rows = map(self._accelerator.upload, arrays)
         layout = packed_layout(pack, self._accelerator)
         return hidden_states(self.model, tokens, positions, layout).index_select(0, rows)
 

@@ -1,7 +1,9 @@
 """Attention over a pack on CUDA: the tile kernels as a differentiable operator."""
 
+import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
 from torch import Tensor, nn
@@ -12,6 +14,7 @@ from rollwise.model.attention import Scoring
 from rollwise.model.packing import Pack
 
 TILE = 64
+SKIP = True
 
 
 class Blocks(NamedTuple):
@@ -19,11 +22,13 @@ class Blocks(NamedTuple):
     step: int
     warps: int
     stages: int
+    together: int = 1  # heads
 
 
 # Tuned on an H200, for heads of up to 256 bytes. Wider ones need smaller blocks to fit.
 FORWARD = Blocks(64, 64, 4, 3)
 BACKWARD = Blocks(64, 64, 4, 2)
+KEYS = Blocks(64, 64, 4, 2)
 WIDE = Blocks(32, 32, 4, 1)
 LARGE_SHARED_MEMORY = 160_000
 
@@ -33,7 +38,7 @@ class TileLayout:
         tiles = [(first, *s) for s in pack.segments for first in range(s.start, s.end, TILE)]
         tiles.append((0, 0, 0, 0, 0, 0))  # does nothing; a table of one row would recompile
         self._tiles, self._positions = (
-            accelerator.varying(torch.tensor(values, dtype=torch.int32, device=accelerator.device))
+            accelerator.varying(accelerator.upload(np.asarray(values, np.int32)))
             for values in (tiles, pack.positions)
         )
 
@@ -69,13 +74,17 @@ def _launch(
     kernel: Any, blocks: Blocks, heads: int, tensors: tuple[Any, ...], scoring: Scoring, **more: Any
 ) -> None:
     query, key, *_, tiles, _ = tensors
-    block, step, warps, stages = blocks if has_room_for_large_blocks(query) else WIDE
+    block, step, warps, stages, together = blocks if has_room_for_large_blocks(query) else WIDE
+    if more:
+        more["TOGETHER"] = math.gcd(together, heads // key.shape[1])
+        heads //= more["TOGETHER"]
     kernel[heads, len(tiles), TILE // block](
         *tensors,
         **kernel_constants(query, key, scoring),
         **more,
         BLOCK=block,
         STEP=step,
+        SKIP=SKIP,
         num_warps=warps,
         num_stages=stages,
     )
@@ -127,7 +136,7 @@ def _backward(
     tensors = (query, key, value, out, lse, grad_out, grad_query, delta, tiles, positions)
     _launch(tile_kernels.over_keys, BACKWARD, heads, tensors, scoring, BACKWARD=True)
     tensors = (query, key, value, lse, grad_out, delta, grad_key, grad_value, tiles, positions)
-    _launch(tile_kernels.over_queries, BACKWARD, key.shape[1], tensors, scoring)
+    _launch(tile_kernels.over_queries, KEYS, key.shape[1], tensors, scoring)
     return grad_query, grad_key, grad_value
 
 

@@ -36,7 +36,7 @@ class Decoder:
     ) -> None:
         self._model, self._head, self._sampler = model, ChunkedHead(model), sampler
         self._accelerator, self._routes = accelerator, routes
-        self._eos = self._on_device(np.array([*eos_ids, IDLE]))
+        self._eos = self._accelerator.upload(np.array([*eos_ids, IDLE]))
 
     @torch.no_grad()
     def prefill(self, requests: Sequence[Request]) -> None:
@@ -58,34 +58,42 @@ class Decoder:
     def decode(self, requests: Sequence[Request], steps: int) -> list[Draw]:
         """Start `steps` steps for the requests' rows. The results may still be in the making."""
         rows = sum(len(request.rows) for request in requests)
-        batch = Batch(*map(self._on_device, describe(requests, rows)))
+        batch = Batch(*map(self._accelerator.upload, describe(requests, rows)))
         return [self._step(batch, GatherLayout(batch)) for _ in range(steps)]
 
     def _prefill_pack(self, trees: list[Tree], slots: list[np.ndarray]) -> None:
         if any(tree.size for tree in trees):
             pack = Pack.of(trees)
-            targets = self._accelerator.varying(self._on_device(np.concatenate(slots)))
-            tokens, positions = map(self._on_device, (pack.tokens, pack.positions))
-            self._forward(tokens, positions, targets, packed_layout(pack, self._accelerator))
+            targets = self._accelerator.varying(self._accelerator.upload(np.concatenate(slots)))
+            tokens, positions = map(self._accelerator.upload, (pack.tokens, pack.positions))
+            self._expect(targets)
+            layout = Caching(targets, packed_layout(pack, self._accelerator))
+            hidden_states(self._model, tokens, positions, layout)
 
     def _step(self, batch: Batch[Tensor], layout: Layout) -> Draw:
         """Sample one token per row and advance `batch`, all on the device."""
-        active = batch.remaining > 0
-        offsets = (batch.lengths - 1).clamp(min=0)
-        slots = self._accelerator.varying(slots_in(batch.pages, batch.tables, offsets) * active)
-        positions = batch.trunk_lengths + offsets
-        logits = self._head.logits(self._forward(batch.tokens, positions, slots, layout))
+        accelerator = self._accelerator
+        offsets, positions, slots = accelerator.call(_locate, batch.pages, *batch[1:5])
+        self._expect(accelerator.varying(slots))
+        logits = self._head.logits(self._last_states(batch.tokens, positions, slots, layout))
         tokens, logprobs = self._sampler(logits, batch.temperatures, batch.seeds, offsets)
-        state = [self._accelerator.varying(tensor) for tensor in (*batch[:3], tokens)]
-        return self._accelerator.compile(_advance)(self._eos, *state), logprobs
+        state = [accelerator.varying(tensor) for tensor in (*batch[:3], tokens)]
+        return accelerator.compile(_advance)(self._eos, *state), logprobs
 
-    def _forward(self, tokens: Tensor, positions: Tensor, slots: Tensor, layout: Layout) -> Tensor:
-        if self._routes:
-            self._routes.expect(slots)
+    def _last_states(self, tokens: Tensor, positions: Tensor, slots: Tensor, layout: Any) -> Tensor:
         return hidden_states(self._model, tokens, positions, Caching(slots, layout))
 
-    def _on_device(self, array: np.ndarray) -> Tensor:
-        return torch.as_tensor(array, device=self._accelerator.device)
+    def _expect(self, slots: Tensor) -> None:
+        if self._routes:
+            self._routes.expect(slots)
+
+
+def _locate(
+    pages: Tensor, lengths: Tensor, remaining: Tensor, trunk_lengths: Tensor, tables: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's input: its place in the row's own part, in its sequence, and in the cache."""
+    offsets = (lengths - 1).clamp(min=0)
+    return offsets, trunk_lengths + offsets, slots_in(pages, tables, offsets) * (remaining > 0)
 
 
 def _advance(

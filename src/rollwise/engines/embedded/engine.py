@@ -40,7 +40,8 @@ class EmbeddedEngine:
         tokenizer: Any = None,
     ) -> None:
         """Takes over `model`, a `frozen_copy`. Only stop strings need the tokenizer."""
-        sampler = Sampler(Cut(config.rollout.top_k, config.rollout.top_p), accelerator)
+        cut = Cut(config.rollout.top_k, config.rollout.top_p, accelerator.has_kernels)
+        sampler = Sampler(cut, accelerator)
         endings = Endings(eos_ids, config.rollout.stop, tokenizer)
         self.generator = (
             PagedGenerator(

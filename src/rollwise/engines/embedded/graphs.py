@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rollwise.engines.embedded.batch import Batch, describe
 from rollwise.engines.embedded.decoder import Decoder, Draw
+from rollwise.engines.embedded.fused import FusedLayers, can_fuse
 from rollwise.engines.embedded.paged_attention import PieceLayout, divide
 from rollwise.engines.embedded.requests import Request
 from rollwise.model.fit import AttentionShape
@@ -31,12 +32,15 @@ class GraphDecoder(Decoder):
     def prepare(self, shape: AttentionShape, pages: int, max_rows: int) -> None:
         """Compile and capture every batch size now, so that no step of the run has to."""
         self._shape = shape
+        if can_fuse(self._model, shape):
+            fused = FusedLayers(self._model, shape, self._accelerator)
+            self._last_states = fused.hidden_states  # type: ignore[method-assign]
         self._buckets: dict[int, _Bucket] = {}
         self._pool = torch.cuda.graph_pool_handle()
         page_list = torch.zeros(pages + 1, dtype=torch.int64, device=self._accelerator.device)
         for size in reversed(_batch_sizes(max_rows)):  # smaller graphs reuse the largest's memory
             *row_fields, _, pieces, counts = (
-                self._accelerator.varying(self._on_device(array.copy()))
+                self._accelerator.varying(self._accelerator.upload(array.copy()))
                 for array in self._inputs([], size, 1)
             )
             fields = [*row_fields, page_list]

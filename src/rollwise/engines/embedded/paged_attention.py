@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rollwise.engines.embedded import paged_kernels
 from rollwise.engines.embedded.batch import Batch
+from rollwise.engines.embedded.overlap import launch_options
 from rollwise.engines.embedded.requests import Request
 from rollwise.engines.embedded.scheduler import PAGE, pages_for
 from rollwise.model.attention import Scoring
@@ -19,7 +20,7 @@ from rollwise.model.tile_attention import has_room_for_large_blocks, kernel_cons
 PARTIALS = 16  # per row: at most half for its trunk, and half for its own part
 PROGRAMS = 512  # splitting beyond about this many gains nothing
 MIN_PIECE_PAGES = 2
-STEP, WARPS, STAGES = 64, 4, 3
+STEP, WARPS, STAGES, AHEAD = 64, 4, 3, 64
 
 
 def max_pieces(rows: int, shape: AttentionShape) -> int:
@@ -74,6 +75,9 @@ class PieceLayout:
     def attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
+        return self.read(module, query, scoring)
+
+    def read(self, module: Any, query: Tensor, scoring: Scoring) -> Tensor:
         tensors = (query.contiguous(), module.paged_keys, module.paged_values, *self._plan)
         return _attend(*tensors, scoring.scale, scoring.window, scoring.softcap)
 
@@ -111,10 +115,14 @@ def _attend(
         STEP=STEP if roomy else 32,
         num_warps=WARPS,
         num_stages=STAGES if roomy else 1,
+        AHEAD=AHEAD,
+        **launch_options(query),
     )
     out = torch.empty_like(query)
     paged_kernels.merge[(rows * heads,)](
-        partials, lse, out, counts, heads, dim, constants["WIDTH"], PARTIALS, num_warps=1
+        *(partials, lse, out, counts, heads, dim, constants["WIDTH"], PARTIALS),
+        num_warps=1,
+        **launch_options(query),
     )
     return out
 

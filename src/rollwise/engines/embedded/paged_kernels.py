@@ -8,6 +8,7 @@ the device. Each piece leaves a partial result per row, and `merge` joins them.
 import triton
 import triton.language as tl
 
+from rollwise.engines.embedded.overlap import await_inputs, prefetch
 from rollwise.model.tile_kernels import load_rows, score, softmax_step, store_rows
 
 # first row, rows, page table, first key, end of keys, partial's number, whether of the trunk
@@ -36,15 +37,24 @@ def attend_piece(
     PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
+    AHEAD: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     kv_head, piece = tl.program_id(0), pieces + tl.program_id(1) * PIECE_FIELDS
     first_row, row_count, table = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
     start, end, partial = tl.load(piece + 3), tl.load(piece + 4), tl.load(piece + 5)
     in_trunk = tl.load(piece + 6) > 0
-    if row_count == 0:
+    if row_count == 0 and tl.program_id(1) > 0:  # one must wait, for the kernels after this one
         return
     # A row's own part grows on the device between the host's visits.
     end = tl.where(in_trunk, end, tl.minimum(end, tl.load(lengths + first_row).to(tl.int32)))
+    if AHEAD > 0 and DIM % 8 == 0:
+        soon = start + tl.arange(0, AHEAD)
+        soon_slots = tl.load(pages + table + soon // PAGE, mask=soon < end) * PAGE + soon % PAGE
+        places = (soon_slots * KV_HEADS + kv_head) * DIM
+        prefetch(k_ptr + places, tl.where(soon < end, DIM, 0), WIDTH, OVERLAP)
+        prefetch(v_ptr + places, tl.where(soon < end, DIM, 0), WIDTH, OVERLAP)
+    await_inputs(OVERLAP, True)
 
     SHARING: tl.constexpr = HEADS // KV_HEADS
     lanes = tl.arange(0, BLOCK)
@@ -85,10 +95,12 @@ def merge(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     PARTIALS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     target = tl.program_id(0)  # a row's head
     partials = target * PARTIALS + tl.arange(0, PARTIALS)
     valid = tl.arange(0, PARTIALS) < tl.load(counts + target // HEADS)
+    await_inputs(OVERLAP)
     lse = tl.load(partial_lse_ptr + partials, mask=valid, other=-1e30)
     values = load_rows(partial_ptr, partials, valid, DIM, WIDTH)
     weights = tl.exp2(lse - tl.max(lse, 0))

@@ -32,17 +32,17 @@ class Projections:
 
 class _Product:
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._weight, self._bias = weight, bias
+        self.weight, self.bias = weight, bias
         self._packed: Tensor | None = None
 
     def pack(self) -> None:
         """torch's own product rearranges the weight in each call: half the time, at 32 rows."""
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(self._weight)
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(self.weight)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         if self._packed is None or hidden.shape[:-1].numel() > PACKED_ROWS:
-            return linear(hidden, self._weight, self._bias)
-        return torch.ops.mkldnn._linear_pointwise(hidden, self._packed, self._bias, "none", [], "")
+            return linear(hidden, self.weight, self.bias)
+        return torch.ops.mkldnn._linear_pointwise(hidden, self._packed, self.bias, "none", [], "")
 
 
 class _Siblings:
@@ -70,10 +70,15 @@ class _Part(nn.Module):
     def __init__(self, original: nn.Linear, siblings: _Siblings, index: int) -> None:
         super().__init__()
         self.weight, self.bias = original.weight, original.bias
-        self._siblings, self._index = siblings, index
+        self.siblings, self._index = siblings, index
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self._siblings.take(self._index, hidden)
+        return self.siblings.take(self._index, hidden)
+
+
+def joined(part: _Part) -> tuple[Tensor, Tensor | None]:
+    """The weight and bias that a fused projection shares with its siblings."""
+    return part.siblings.product.weight, part.siblings.product.bias
 
 
 def _fuse(module: nn.Module) -> list[_Product]:

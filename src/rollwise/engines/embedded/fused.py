@@ -1,0 +1,129 @@
+"""A decode step of the Llama family on CUDA, in nine kernels a layer.
+
+Compiled, the model's own code takes fifteen that cannot overlap, and with few rows it is their
+number that sets the time. Prefill, training and all other models run the model's own code.
+"""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from rollwise.accelerator import Accelerator
+from rollwise.engines.embedded import fused_kernels
+from rollwise.engines.embedded.overlap import launch_options
+from rollwise.engines.embedded.paged_attention import PieceLayout
+from rollwise.engines.embedded.projections import joined
+from rollwise.model.fit import AttentionShape
+
+FAMILY = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+FEW_ROWS = 256  # beyond this, cuBLAS is faster
+COLUMNS, STEP, STAGES, AHEAD, TALLEST, PROGRAMS = 64, 128, 4, 1024, 64, 132
+EPILOGUE, SPLIT_BY_ROWS, MOST_SPLITS = True, True, 8
+
+
+def can_fuse(model: Any, shape: AttentionShape) -> bool:
+    base, known = model.base_model, [f"transformers.models.{n}.modeling_{n}" for n in FAMILY]
+    return (
+        type(base).__module__ in known
+        and model.config.hidden_act == "silu"
+        and 2 * len(base.rotary_emb.inv_freq) == shape.head_dim
+        and not any(getattr(model.config, name, False) for name in ("attention_bias", "mlp_bias"))
+    )
+
+
+class FusedLayers:
+    def __init__(self, model: Any, shape: AttentionShape, accelerator: Accelerator) -> None:
+        self._base, self._shape, self._accelerator = model.base_model, shape, accelerator
+        self._epsilon = model.config.rms_norm_eps
+
+    def hidden_states(
+        self, tokens: Tensor, positions: Tensor, slots: Tensor, layout: PieceLayout
+    ) -> Tensor:
+        inputs = map(self._accelerator.varying, (tokens, positions))
+        parts, stream, cos, sin = self._accelerator.compile(_embed)(self._base, *inputs)
+        for layer, scoring in zip(self._base.layers, self._shape.scorings, strict=True):
+            attention = layer.self_attn
+            hidden = self._add_and_norm(parts, stream, layer.input_layernorm)
+            query = self._queries(attention, hidden, cos, sin, slots)
+            mixed = layout.read(attention, query, scoring).flatten(1)
+            parts = product(mixed, attention.o_proj.weight)
+            hidden = self._add_and_norm(parts, stream, layer.post_attention_layernorm)
+            parts = self._feed_forward(layer.mlp, hidden)
+        return self._add_and_norm(parts, stream, self._base.norm)
+
+    def _add_and_norm(self, parts: Tensor, stream: Tensor, norm: Any) -> Tensor:
+        out, (rows, width) = torch.empty_like(stream), stream.shape
+        block = triton.next_power_of_2(width)
+        fused_kernels.add_and_norm[(rows,)](
+            *(parts, len(parts), stream, norm.weight, out, self._epsilon, width, block),
+            num_warps=min(16, max(1, block // 128)),
+            **launch_options(out),
+        )
+        return out
+
+    def _queries(
+        self, attention: Any, hidden: Tensor, cos: Tensor, sin: Tensor, slots: Tensor
+    ) -> Tensor:
+        """Also caches the keys and values."""
+        shape, (weight, bias), block = self._shape, joined(attention.q_proj), 4
+        parts = product(hidden, weight)
+        query = hidden.new_empty(len(hidden), shape.heads, shape.head_dim)
+        norms = (getattr(attention, name, None) for name in ("q_norm", "k_norm"))
+        grid = (len(hidden), triton.cdiv(shape.heads + 2 * shape.kv_heads, block))
+        fused_kernels.rotate_and_cache[grid](
+            *(parts, len(parts), bias, *(norm and norm.weight for norm in norms), cos, sin, slots),
+            *(query, attention.paged_keys, attention.paged_values, self._epsilon),
+            *(shape.heads, shape.kv_heads, shape.head_dim, triton.next_power_of_2(shape.head_dim)),
+            BLOCK=block,
+            num_warps=2,
+            **launch_options(query),
+        )
+        return query
+
+    def _feed_forward(self, block: Any, hidden: Tensor) -> Tensor:
+        if hasattr(block, "experts"):
+            return self._accelerator.compile(_experts)(block, self._accelerator.varying(hidden))
+        weight, _ = joined(block.gate_proj)
+        if EPILOGUE and len(hidden) <= FEW_ROWS:
+            gated = product(hidden, weight, gated=True)[0]
+        else:
+            parts, gated = product(hidden, weight), hidden.new_empty(len(hidden), len(weight) // 2)
+            fused_kernels.gate[len(hidden), triton.cdiv(gated.shape[1], 512)](
+                parts, len(parts), gated, gated.shape[1], 512, **launch_options(gated)
+            )
+        return product(gated, block.down_proj.weight)
+
+
+def product(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
+    """Partial sums of `linear(x, weight)`."""
+    rows, inner = x.shape
+    if rows > FEW_ROWS:
+        return linear(x, weight)[None]
+    height = min(TALLEST, max(16, triton.next_power_of_2(rows)))
+    tiles = (triton.cdiv(rows, height), triton.cdiv(len(weight), COLUMNS))
+    step = STEP if x.element_size() == 2 else STEP // 4
+    wanted = 1 if gated else min(MOST_SPLITS, max(1, PROGRAMS // (tiles[0] * tiles[1])))
+    span = triton.cdiv(triton.cdiv(inner, step), wanted) * step
+    splits, width = triton.cdiv(inner, span), len(weight) // (1 + gated)
+    out = x.new_empty((splits, rows, width), dtype=x.dtype if splits == 1 else torch.float32)
+    fused_kernels.product[(*tiles, splits)](
+        *(x, weight, out, rows, width, inner, span, gated, height, COLUMNS, step),
+        AHEAD=0 if inner % 8 else AHEAD,
+        num_stages=STAGES,
+        num_warps=4 if COLUMNS <= 64 else 8,
+        **launch_options(x),
+    )
+    return out
+
+
+def _embed(base: Any, tokens: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
+    embedded = base.embed_tokens(tokens)[None]
+    cos, sin = base.rotary_emb(embedded, positions[None])
+    return embedded, torch.zeros_like(embedded[0]), cos.contiguous(), sin.contiguous()
+
+
+def _experts(block: nn.Module, hidden: Tensor) -> Tensor:
+    return block(hidden[None]).contiguous()
