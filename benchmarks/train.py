@@ -29,7 +29,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as output:
         # Stopped long before the end, where a run saves its model and stops generating ahead.
         chosen = settings(workload, args.folder) | {"output": output, "steps": 2 * steps}
-        ends, usage = watch([f"--{key}={value}" for key, value in chosen.items()] + passed_on, steps)
+        ends, usage = watch(
+            [f"--{key}={value}" for key, value in chosen.items()] + passed_on, steps
+        )
         lines = Path(output, "metrics.jsonl").read_text().splitlines()
 
     timed = [json.loads(line) for line in lines[WARM_UP:steps]]

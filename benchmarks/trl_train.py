@@ -19,7 +19,7 @@ import trl
 
 import workloads
 
-WARM_UP = 2
+WARM_UP = 1
 ON_GPU = torch.cuda.is_available()
 
 

@@ -73,7 +73,9 @@ def graded(completions: list[str], **_: object) -> list[float]:
     from rollwise.rewards.math import math_reward
 
     return [
-        math_reward(rf"{text} \boxed{{\frac{{{len(text)}}}{{{len(text) * (3 - right):.0f}}}}}", "0.5")
+        math_reward(
+            rf"{text} \boxed{{\frac{{{len(text)}}}{{{len(text) * (3 - right):.0f}}}}}", "0.5"
+        )
         for text, right in zip(completions, coin(completions), strict=True)
     ]
 

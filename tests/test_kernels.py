@@ -162,7 +162,7 @@ def kernels_anywhere(monkeypatch):
     + [pytest.param("qwen2", False, marks=ON_GPU)],
 )
 def test_fused_layers_decode_as_the_models_own_code(architecture, own_products, monkeypatch):
-    monkeypatch.setattr(fused, "FEW_ROWS", fused.FEW_ROWS * own_products)
+    monkeypatch.setattr(fused, "_suits_our_product", lambda _: own_products)
     model = tiny.model(architecture, **FAMILY[architecture])
     settings = {"trainer.device": DEVICE, "trainer.dtype": "float32", "trainer.compile": False}
     engine = tiny.engine(model, settings)

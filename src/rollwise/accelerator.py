@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import functools
 import importlib
 import importlib.util
 import os
@@ -58,7 +57,7 @@ class Accelerator:
     @property
     def efficient_tokens(self) -> int:
         """A forward pass over more tokens than this takes more memory and no less time."""
-        return 2048 if self.is_cpu else 16384
+        return 2048 if self.is_cpu else 32768
 
     @property
     def dtype_name(self) -> str:
@@ -123,10 +122,12 @@ class Accelerator:
         """`function`, compiled where that pays. Mark the sizes that vary with `varying`."""
         if not self.compiles:
             return function
+        from rollwise.compiling import compiled
+
         # One function runs every kind of layer, to train, prefill and decode. This is per thread.
         if torch._dynamo.config.recompile_limit < RECOMPILES:
             torch._dynamo.config.recompile_limit = RECOMPILES
-        return cast(Function, _compiled(function))
+        return cast(Function, compiled(function))
 
     def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         """Run `function`, compiled, on tensors that all have a varying number of rows."""
@@ -163,6 +164,8 @@ def for_run(config: Config) -> Accelerator:
         _keep_freed_memory()
     else:
         device = torch.device(device.type, torch.get_device_module(device).current_device())
+    if device.type == "cuda":
+        _grow_segments(config.engine.kind == "embedded")  # vLLM may be unable to open such memory
     compiles = config.trainer.compile and device.type == "cuda"
     found = Accelerator(device, getattr(torch, dtype), compiles)
     return found.capped(int(config.max_memory_gib * GIB)) if config.max_memory_gib else found
@@ -185,11 +188,10 @@ def rank_environment(kind: str, device: str, one_machine: bool) -> dict[str, str
     return variables
 
 
-@functools.cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    # Both are decided by the number of tokens, so a batch of another size would compile again.
-    options: dict[str, Any] = {"shape_padding": False, "triton.mix_order_reduction": False}
-    return torch.compile(function, dynamic=False, options=options)
+def _grow_segments(grow: bool) -> None:
+    """Batches differ in size, and in segments of a fixed size they would leave ever more gaps."""
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{grow}")
 
 
 def _keep_freed_memory() -> None:

@@ -12,7 +12,6 @@ from rollwise.data.prompts import PromptSet
 from rollwise.data.store import Rows
 from rollwise.episodes.player import Cast, Player
 from rollwise.errors import RollwiseError
-from rollwise.records import Prompt
 from rollwise.rewards.grader import Grader
 from rollwise.teachers.routing import route
 
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Prompts:
-    train: Sequence[Prompt]
+    train: PromptSet
     held_out: dict[str, PromptSet]  # by name; a lone set has the name ""
     longest: int
     player: Player

@@ -75,8 +75,9 @@ class Rollouts:
     async def _draw(self, step: int, count: int, stream: int) -> list[Group]:
         config, prompts = self._config, self._prompts.train
         first, groups = (step - 1) * config.rollout.prompts, []
-        for place in range(first, first + count):
-            prompt = prompts[prompt_index(config.seed, place, len(prompts), stream)]
+        places = range(first, first + count)
+        drawn = prompts.take(prompt_index(config.seed, p, len(prompts), stream) for p in places)
+        for place, prompt in zip(places, drawn, strict=True):
             groups.append(self._group(prompt, place, config.rollout.samples, stream))
             groups[-1].teachers = self._pair.teachers.names_for(prompt.columns)
         await self._complete(groups, config.rollout.temperature, self._inputs.grader, step - 1)

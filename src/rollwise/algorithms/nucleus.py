@@ -53,8 +53,16 @@ def _search(
 
     for place in range(BITS // 2):
         unit = tl.full([], 1 << 30, tl.int32) >> (2 * place)
-        a, b, c = _value(key | unit, BITS), _value(key | unit << 1, BITS), _value(key | unit | unit << 1, BITS)
-        above_a, above_b, above_c = tl.zeros_like(masses), tl.zeros_like(masses), tl.zeros_like(masses)
+        a, b, c = (
+            _value(key | unit, BITS),
+            _value(key | unit << 1, BITS),
+            _value(key | unit | unit << 1, BITS),
+        )
+        above_a, above_b, above_c = (
+            tl.zeros_like(masses),
+            tl.zeros_like(masses),
+            tl.zeros_like(masses),
+        )
         for first in range(0, WIDTH, BLOCK):
             values = _read(row, first, WIDTH, BLOCK)
             mass = tl.exp((values - peak) * scale)

@@ -1,6 +1,6 @@
 """The rows whose prompts fit, with their token ids."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,11 +44,18 @@ class PromptSet(Sequence[Prompt]):
         return len(self._kept)
 
     def __getitem__(self, index: Any) -> Any:
-        row = self._rows[self._kept[index]]
-        (ids,) = self._encode([row])
-        if len(ids) > self.longest:
-            raise RollwiseError(f"{row.where}: the prompt has more tokens than bytes; remove it")
-        return Prompt(row.content, ids, row.columns)
+        return self.take([index])[0]
+
+    def take(self, indices: Iterable[int]) -> list[Prompt]:
+        """Encoded in one call, which the tokenizer spreads over the cores."""
+        rows, prompts = [self._rows[self._kept[index]] for index in indices], []
+        for row, ids in zip(rows, self._encode(rows), strict=True):
+            if len(ids) > self.longest:
+                raise RollwiseError(
+                    f"{row.where}: the prompt has more tokens than bytes; remove it"
+                )
+            prompts.append(Prompt(row.content, ids, row.columns))
+        return prompts
 
     def _encode(self, rows: Sequence[Row]) -> list[list[int]]:
         """A tokenizer can have more ids than its model, and one of those would kill an engine."""

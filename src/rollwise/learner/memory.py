@@ -6,17 +6,16 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from rollwise.accelerator import Accelerator
 from rollwise.config import TrainerConfig
-from rollwise.learner.sharding import local
 from rollwise.model.packing import Tree
 from rollwise.model.policy import Policy
 
 USABLE = 0.8  # of free memory; the rest covers the backward pass and fragmentation
 HEAD_SHARE = 0.2
 MIN_CHUNK_ROWS = 16
-SMALL_BATCH = 1024  # recomputing is cheaper than running batches smaller than this
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,9 @@ def plan_memory(
 
     recompute = config.activation_checkpointing
     if recompute is None:
-        recompute = per_token * max(longest, config.micro_batch_tokens or SMALL_BATCH) > room
+        # Recomputing costs less than running batches smaller than this.
+        small = 1024 if accelerator.is_cpu else 4096 * policy.fit.fast
+        recompute = per_token * max(longest, config.micro_batch_tokens or small) > room
     if recompute:  # each layer's input, and one layer's activations with their gradients
         per_token = layers * hidden * accelerator.dtype.itemsize + 2 * per_token / layers
     tokens = config.micro_batch_tokens or min(
@@ -73,16 +74,15 @@ def _activation_bytes(policy: Policy, tokens: int, longest: int, accelerator: Ac
     tokens = 16 if accelerator.is_cpu else tokens
     length = min(tokens, longest)
     tree = Tree([], [[0] * length] * (tokens // length if policy.fit.fast else 1))
-    kept: dict[int, Tensor] = {}
+    sizes: dict[StorageWeakRef, int] = {}
 
-    def keep(tensor: Tensor) -> None:
-        kept[tensor.untyped_storage().data_ptr()] = tensor.detach()
+    def note(tensor: Tensor) -> None:
+        sizes[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
 
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
+    # Nothing is kept, since it may not fit. So what is still alive afterwards is a weight.
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
         policy([tree])
-    for parameter in policy.parameters():  # a sharded model's whole ones are empty by now
-        kept.pop(local(parameter).untyped_storage().data_ptr(), None)
-    return sum(tensor.untyped_storage().nbytes() for tensor in kept.values()) / tree.size
+    return sum(size for storage, size in sizes.items() if storage.expired()) / tree.size
 
 
 def _round(size: float) -> int:

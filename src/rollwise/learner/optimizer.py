@@ -14,6 +14,7 @@ from rollwise.learner.sharding import local, whole
 from rollwise.model.policy import cast_parameters
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+LARGE = 2**23  # numbers; for fewer, calling compiled code takes longer than it saves
 
 
 class Optimizer:
@@ -35,7 +36,8 @@ class Optimizer:
             master.grad = torch.zeros_like(master)
             if master is not parameter:
                 self._copies.append((parameter, master))
-                parameter.register_post_accumulate_grad_hook(functools.partial(_add_grad, master))
+                add = functools.partial(_add_grad, accelerator, master)
+                parameter.register_post_accumulate_grad_hook(add)
             self._masters[name] = master
         fused = accelerator.has_fused_optimizer
         self._adamw = torch.optim.AdamW(
@@ -118,6 +120,13 @@ def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
     return config.lr * decay[config.schedule]
 
 
-def _add_grad(master: Any, parameter: Tensor) -> None:
-    master.grad += parameter.grad
+def _add_grad(accelerator: Accelerator, master: Any, parameter: Any) -> None:
+    if master.numel() < LARGE:
+        master.grad += parameter.grad
+    else:  # torch's own kernel for mixed precisions runs at half the speed of the memory
+        accelerator.call(_add, master.grad.view(-1).detach(), parameter.grad.flatten().detach())
     parameter.grad = None
+
+
+def _add(total: Tensor, part: Tensor) -> None:
+    total += part

@@ -1,6 +1,5 @@
 """Attention over a pack on CUDA: the tile kernels as a differentiable operator."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,6 @@ from rollwise.model.attention import Scoring
 from rollwise.model.packing import Pack
 
 TILE = 64
-SKIP = True
 
 
 class Blocks(NamedTuple):
@@ -22,20 +20,20 @@ class Blocks(NamedTuple):
     step: int
     warps: int
     stages: int
-    together: int = 1  # heads
 
 
 # Tuned on an H200, for heads of up to 256 bytes. Wider ones need smaller blocks to fit.
 FORWARD = Blocks(64, 64, 4, 3)
 BACKWARD = Blocks(64, 64, 4, 2)
-KEYS = Blocks(64, 64, 4, 2)
 WIDE = Blocks(32, 32, 4, 1)
 LARGE_SHARED_MEMORY = 160_000
 
 
 class TileLayout:
     def __init__(self, pack: Pack, accelerator: Accelerator) -> None:
-        tiles = [(first, *s) for s in pack.segments for first in range(s.start, s.end, TILE)]
+        # Trunks first: their gradients take longest, and must not be left to run alone at the end.
+        segments = sorted(pack.segments, key=lambda segment: segment.readers_end == segment.end)
+        tiles = [(first, *s) for s in segments for first in range(s.start, s.end, TILE)]
         tiles.append((0, 0, 0, 0, 0, 0))  # does nothing; a table of one row would recompile
         self._tiles, self._positions = (
             accelerator.varying(accelerator.upload(np.asarray(values, np.int32)))
@@ -64,27 +62,27 @@ def kernel_constants(query: Tensor, key: Tensor, scoring: Scoring) -> dict[str, 
 
 
 def has_room_for_large_blocks(query: Tensor) -> bool:
-    if query.element_size() > 2 or query.shape[-1] > 128:
+    return query.shape[-1] <= 128 and has_shared_memory(query, LARGE_SHARED_MEMORY)
+
+
+def has_shared_memory(like: Tensor, size: int) -> bool:
+    """Blocks are sized for numbers of two bytes, so wider ones never have enough."""
+    if like.element_size() > 2:
         return False
-    properties = torch.cuda.get_device_properties(query.device)
-    return properties.shared_memory_per_multiprocessor >= LARGE_SHARED_MEMORY
+    return torch.cuda.get_device_properties(like.device).shared_memory_per_multiprocessor >= size
 
 
 def _launch(
     kernel: Any, blocks: Blocks, heads: int, tensors: tuple[Any, ...], scoring: Scoring, **more: Any
 ) -> None:
     query, key, *_, tiles, _ = tensors
-    block, step, warps, stages, together = blocks if has_room_for_large_blocks(query) else WIDE
-    if more:
-        more["TOGETHER"] = math.gcd(together, heads // key.shape[1])
-        heads //= more["TOGETHER"]
+    block, step, warps, stages = blocks if has_room_for_large_blocks(query) else WIDE
     kernel[heads, len(tiles), TILE // block](
         *tensors,
         **kernel_constants(query, key, scoring),
         **more,
         BLOCK=block,
         STEP=step,
-        SKIP=SKIP,
         num_warps=warps,
         num_stages=stages,
     )
@@ -136,7 +134,7 @@ def _backward(
     tensors = (query, key, value, out, lse, grad_out, grad_query, delta, tiles, positions)
     _launch(tile_kernels.over_keys, BACKWARD, heads, tensors, scoring, BACKWARD=True)
     tensors = (query, key, value, lse, grad_out, delta, grad_key, grad_value, tiles, positions)
-    _launch(tile_kernels.over_queries, KEYS, key.shape[1], tensors, scoring)
+    _launch(tile_kernels.over_queries, BACKWARD, key.shape[1], tensors, scoring)
     return grad_query, grad_key, grad_value
 
 

@@ -97,7 +97,6 @@ def over_keys(
     tiles: tl.tensor,
     positions: tl.tensor,
     BACKWARD: tl.constexpr,
-    TOGETHER: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -107,25 +106,20 @@ def over_keys(
     SOFTCAP: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
-    SKIP: tl.constexpr,
 ) -> None:
-    """The output of a block of queries or, going BACKWARD, their gradient.
-
-    It takes TOGETHER heads that share a key head, so that they read its keys once.
-    """
-    head, tile = tl.program_id(0) * TOGETHER, tiles + tl.program_id(1) * TILE_FIELDS
+    """The output of a block of queries or, going BACKWARD, their gradient."""
+    head, tile = tl.program_id(0), tiles + tl.program_id(1) * TILE_FIELDS
     first = tl.load(tile) + tl.program_id(2) * BLOCK
     start, end = tl.load(tile + 1), tl.load(tile + 2)
     if first >= end:
         return
     trunk_start, trunk_end = tl.load(tile + 3), tl.load(tile + 4)
-    lanes = tl.arange(0, BLOCK * TOGETHER)
-    queries = first + lanes // TOGETHER
-    rows, live = queries * HEADS + head + lanes % TOGETHER, queries < end
+    queries = first + tl.arange(0, BLOCK)
+    rows, live = queries * HEADS + head, queries < end
     q = load_rows(q_ptr, rows, live, DIM, WIDTH)
-    summed = tl.zeros([BLOCK * TOGETHER, WIDTH], tl.float32)
-    peak = tl.full([BLOCK * TOGETHER], -1e30, tl.float32)
-    total = tl.zeros([BLOCK * TOGETHER], tl.float32)
+    summed = tl.zeros([BLOCK, WIDTH], tl.float32)
+    peak = tl.full([BLOCK], -1e30, tl.float32)
+    total = tl.zeros([BLOCK], tl.float32)
     if BACKWARD:
         grad_out = load_rows(grad_out_ptr, rows, live, DIM, WIDTH)
         out = load_rows(out_ptr, rows, live, DIM, WIDTH)
@@ -144,7 +138,7 @@ def over_keys(
         v = load_rows(v_ptr, kv_rows, valid, DIM, WIDTH)
         scores = score(q, k, SCALE, SOFTCAP)
         seen = scores
-        if not SKIP or WINDOW > 0 or first_key + STEP > tl.where(in_trunk, trunk_end, first):
+        if WINDOW > 0 or first_key + STEP > tl.where(in_trunk, trunk_end, first):
             visible = _visible(
                 queries[:, None], keys[None, :], valid[None, :], positions, end - 1, WINDOW
             )
@@ -185,7 +179,6 @@ def over_queries(
     SOFTCAP: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
-    SKIP: tl.constexpr,
 ) -> None:
     """The gradients of a block of keys and values, summed over every query that sees them."""
     kv_head, tile = tl.program_id(0), tiles + tl.program_id(1) * TILE_FIELDS
@@ -210,13 +203,10 @@ def over_queries(
         lse = tl.load(lse_ptr + rows, mask=valid, other=0.0)
         delta = tl.load(delta_ptr + rows, mask=valid, other=0.0)
         scores = score(k, q, SCALE, SOFTCAP)
-        weights = tl.exp2(scores - lse[None, :])
-        # A query past the end needs no mask: its gradient was read as zero.
-        if not SKIP or WINDOW > 0 or step // SHARING * STEP < BLOCK:
-            visible = _visible(
-                queries[None, :], keys[:, None], valid[None, :], positions, readers_end - 1, WINDOW
-            )
-            weights = tl.where(visible, weights, 0.0)
+        visible = _visible(
+            queries[None, :], keys[:, None], valid[None, :], positions, readers_end - 1, WINDOW
+        )
+        weights = tl.where(visible, tl.exp2(scores - lse[None, :]), 0.0)
         grad_v = tl.dot(weights.to(q.dtype), grad_out, grad_v, input_precision="ieee")
         grad_weights = tl.dot(v, tl.trans(grad_out), input_precision="ieee")
         grad = _score_gradient(scores, weights * (grad_weights - delta[None, :]), SOFTCAP)

@@ -28,7 +28,8 @@ def attach_cache(model: Any, shape: AttentionShape, pages: int, accelerator: Acc
             # Left untouched, so that a CPU commits only the pages that get used.
             cache = torch.empty(size, dtype=accelerator.dtype, device=accelerator.device)
             cache[:PAGE] = 0
-            model.get_submodule(name).register_buffer(buffer, cache, persistent=False)
+            # As a buffer, its size would be compiled in, and that differs from run to run.
+            setattr(model.get_submodule(name), buffer, accelerator.varying(cache))
 
 
 def slots_of(pages: list[int], length: int) -> np.ndarray:

@@ -17,11 +17,13 @@ from rollwise.engines.embedded.overlap import launch_options
 from rollwise.engines.embedded.paged_attention import PieceLayout
 from rollwise.engines.embedded.projections import joined
 from rollwise.model.fit import AttentionShape
+from rollwise.model.tile_attention import has_shared_memory
 
 FAMILY = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
-FEW_ROWS = 256  # beyond this, cuBLAS is faster
-COLUMNS, STEP, STAGES, AHEAD, TALLEST, PROGRAMS = 64, 128, 4, 1024, 64, 132
-EPILOGUE, SPLIT_BY_ROWS, MOST_SPLITS = True, True, 8
+# Tuned on an H200. With more rows, or on a GPU with less shared memory, cuBLAS does the products.
+FEW_ROWS, SHARED_MEMORY = 128, 200_000
+COLUMNS, STEP_BYTES, MAX_SPLITS, PROGRAMS = 64, 256, 8, 132
+GATE_BLOCK = 1024
 
 
 def can_fuse(model: Any, shape: AttentionShape) -> bool:
@@ -49,7 +51,7 @@ class FusedLayers:
             hidden = self._add_and_norm(parts, stream, layer.input_layernorm)
             query = self._queries(attention, hidden, cos, sin, slots)
             mixed = layout.read(attention, query, scoring).flatten(1)
-            parts = product(mixed, attention.o_proj.weight)
+            parts = _product(mixed, attention.o_proj.weight)
             hidden = self._add_and_norm(parts, stream, layer.post_attention_layernorm)
             parts = self._feed_forward(layer.mlp, hidden)
         return self._add_and_norm(parts, stream, self._base.norm)
@@ -68,17 +70,16 @@ class FusedLayers:
         self, attention: Any, hidden: Tensor, cos: Tensor, sin: Tensor, slots: Tensor
     ) -> Tensor:
         """Also caches the keys and values."""
-        shape, (weight, bias), block = self._shape, joined(attention.q_proj), 4
-        parts = product(hidden, weight)
+        shape, (weight, bias) = self._shape, joined(attention.q_proj)
+        parts = _product(hidden, weight)
         query = hidden.new_empty(len(hidden), shape.heads, shape.head_dim)
         norms = (getattr(attention, name, None) for name in ("q_norm", "k_norm"))
-        grid = (len(hidden), triton.cdiv(shape.heads + 2 * shape.kv_heads, block))
-        fused_kernels.rotate_and_cache[grid](
+        fused_kernels.rotate_and_cache[shape.heads + 2 * shape.kv_heads, len(hidden)](
             *(parts, len(parts), bias, *(norm and norm.weight for norm in norms), cos, sin, slots),
             *(query, attention.paged_keys, attention.paged_values, self._epsilon),
-            *(shape.heads, shape.kv_heads, shape.head_dim, triton.next_power_of_2(shape.head_dim)),
-            BLOCK=block,
-            num_warps=2,
+            *(shape.heads, shape.kv_heads, shape.head_dim),
+            HALF=triton.next_power_of_2(shape.head_dim // 2),
+            num_warps=1,
             **launch_options(query),
         )
         return query
@@ -87,34 +88,38 @@ class FusedLayers:
         if hasattr(block, "experts"):
             return self._accelerator.compile(_experts)(block, self._accelerator.varying(hidden))
         weight, _ = joined(block.gate_proj)
-        if EPILOGUE and len(hidden) <= FEW_ROWS:
-            gated = product(hidden, weight, gated=True)[0]
-        else:
-            parts, gated = product(hidden, weight), hidden.new_empty(len(hidden), len(weight) // 2)
-            fused_kernels.gate[len(hidden), triton.cdiv(gated.shape[1], 512)](
-                parts, len(parts), gated, gated.shape[1], 512, **launch_options(gated)
-            )
-        return product(gated, block.down_proj.weight)
+        return _product(_gated_product(hidden, weight), block.down_proj.weight)
 
 
-def product(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
+def _suits_our_product(x: Tensor) -> bool:
+    return len(x) <= FEW_ROWS and has_shared_memory(x, SHARED_MEMORY)
+
+
+def _product(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
     """Partial sums of `linear(x, weight)`."""
-    rows, inner = x.shape
-    if rows > FEW_ROWS:
+    if not _suits_our_product(x):
         return linear(x, weight)[None]
-    height = min(TALLEST, max(16, triton.next_power_of_2(rows)))
-    tiles = (triton.cdiv(rows, height), triton.cdiv(len(weight), COLUMNS))
-    step = STEP if x.element_size() == 2 else STEP // 4
-    wanted = 1 if gated else min(MOST_SPLITS, max(1, PROGRAMS // (tiles[0] * tiles[1])))
+    (rows, inner), blocks = x.shape, triton.cdiv(len(weight), COLUMNS)
+    height, step = max(16, triton.next_power_of_2(rows)), STEP_BYTES // x.element_size()
+    wanted = 1 if gated else min(MAX_SPLITS, max(1, PROGRAMS // blocks))
     span = triton.cdiv(triton.cdiv(inner, step), wanted) * step
     splits, width = triton.cdiv(inner, span), len(weight) // (1 + gated)
     out = x.new_empty((splits, rows, width), dtype=x.dtype if splits == 1 else torch.float32)
-    fused_kernels.product[(*tiles, splits)](
+    fused_kernels.product[blocks, splits](
         *(x, weight, out, rows, width, inner, span, gated, height, COLUMNS, step),
-        AHEAD=0 if inner % 8 else AHEAD,
-        num_stages=STAGES,
-        num_warps=4 if COLUMNS <= 64 else 8,
+        # Over half of the shared memory, so that no two programs crowd onto one multiprocessor.
+        num_stages={16: 6, 32: 5}.get(height, 4),
         **launch_options(x),
+    )
+    return out
+
+
+def _gated_product(x: Tensor, weight: Tensor) -> Tensor:
+    if _suits_our_product(x):
+        return _product(x, weight, gated=True)[0]
+    out = x.new_empty(len(x), width := len(weight) // 2)
+    fused_kernels.gate[len(x), triton.cdiv(width, GATE_BLOCK)](
+        linear(x, weight), out, width, GATE_BLOCK, **launch_options(x)
     )
     return out
 

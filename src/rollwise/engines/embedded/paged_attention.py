@@ -20,7 +20,7 @@ from rollwise.model.tile_attention import has_room_for_large_blocks, kernel_cons
 PARTIALS = 16  # per row: at most half for its trunk, and half for its own part
 PROGRAMS = 512  # splitting beyond about this many gains nothing
 MIN_PIECE_PAGES = 2
-STEP, WARPS, STAGES, AHEAD = 64, 4, 3, 64
+STEP, WARPS, STAGES = 64, 4, 3
 
 
 def max_pieces(rows: int, shape: AttentionShape) -> int:
@@ -115,7 +115,6 @@ def _attend(
         STEP=STEP if roomy else 32,
         num_warps=WARPS,
         num_stages=STAGES if roomy else 1,
-        AHEAD=AHEAD,
         **launch_options(query),
     )
     out = torch.empty_like(query)

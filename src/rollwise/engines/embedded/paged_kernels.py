@@ -37,7 +37,6 @@ def attend_piece(
     PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
-    AHEAD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     kv_head, piece = tl.program_id(0), pieces + tl.program_id(1) * PIECE_FIELDS
@@ -48,13 +47,12 @@ def attend_piece(
         return
     # A row's own part grows on the device between the host's visits.
     end = tl.where(in_trunk, end, tl.minimum(end, tl.load(lengths + first_row).to(tl.int32)))
-    if AHEAD > 0 and DIM % 8 == 0:
-        soon = start + tl.arange(0, AHEAD)
-        soon_slots = tl.load(pages + table + soon // PAGE, mask=soon < end) * PAGE + soon % PAGE
-        places = (soon_slots * KV_HEADS + kv_head) * DIM
-        prefetch(k_ptr + places, tl.where(soon < end, DIM, 0), WIDTH, OVERLAP)
-        prefetch(v_ptr + places, tl.where(soon < end, DIM, 0), WIDTH, OVERLAP)
-    await_inputs(OVERLAP, True)
+    if OVERLAP:  # a piece starts where a page does
+        soon = tl.load(pages + table + start // PAGE) * PAGE + tl.arange(0, PAGE)
+        counts = tl.where(start + tl.arange(0, PAGE) < end, DIM, 0)
+        prefetch(k_ptr + (soon * KV_HEADS + kv_head) * DIM, counts, WIDTH)
+        prefetch(v_ptr + (soon * KV_HEADS + kv_head) * DIM, counts, WIDTH)
+    await_inputs(OVERLAP)
 
     SHARING: tl.constexpr = HEADS // KV_HEADS
     lanes = tl.arange(0, BLOCK)

@@ -207,7 +207,9 @@ class _Session:
 
     def _missing(self) -> list[str]:
         named = dict(self._model.named_parameters(remove_duplicate=False))
-        loaded = {id(named[name]) for name in self._loaded if name in named}
+        # 0.26 leaves a level out of the names of the experts that it has loaded.
+        known = {name.replace(".routed_experts.", "."): p for name, p in named.items()} | named
+        loaded = {id(known[name]) for name in self._loaded if name in known}
         return [name for name, parameter in named.items() if id(parameter) not in loaded]
 
     def _loads_in_place(self) -> bool:

@@ -1,0 +1,55 @@
+"""How `torch.compile` is set up for a number of tokens that differs from call to call."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+
+
+@functools.cache
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    # Both are decided by the number of tokens, so a batch of another size would compile again.
+    options: dict[str, Any] = {"shape_padding": False, "triton.mix_order_reduction": False}
+    options["post_grad_custom_post_pass"] = _TokenSumsAsProducts()
+    return torch.compile(function, dynamic=False, options=options)
+
+
+class _TokenSumsAsProducts(CustomGraphPass):
+    """Turns sums over all tokens, such as a norm's weight gradient, into matrix products.
+
+    The kernels that the compiler and torch have for them run at a fifth of the memory's speed.
+    """
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.sum.dim_IntList):
+            values, dims = node.args[0].meta["val"], list(node.args[1] or ())
+            varying = [dim for dim, size in enumerate(values.shape) if not isinstance(size, int)]
+            leading = list(range(_leading(values)))
+            over_tokens = varying == leading[-1:] and dims[: len(leading)] == leading
+            if over_tokens and values.ndim > len(leading) and values.is_floating_point():
+                node.target = torch.ops.rollwise.sum.default
+
+    def uuid(self) -> bytes:
+        return get_hash_for_files((__file__,))
+
+
+def _leading(values: Tensor) -> int:
+    """2 for [1, tokens, ...], and 1 for [tokens, ...]."""
+    return 2 if values.shape[:1] == (1,) else 1
+
+
+def _sum(
+    values: Tensor, dim: list[int], keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    """`Tensor.sum`, where `dim` starts with the leading dimensions."""
+    leading = _leading(values)
+    rows = values.flatten(0, leading - 1).flatten(1)
+    # With a single row of ones, cuBLAS would not use the matrix unit.
+    sums = (rows.new_ones(16, rows.shape[0]) @ rows)[0]
+    return sums.view((1,) * leading + values.shape[leading:]).sum(dim, keepdim, dtype=dtype)
+
+
+torch.library.custom_op("rollwise::sum", _sum, mutates_args=()).register_fake(_sum)
