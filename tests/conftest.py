@@ -46,6 +46,19 @@ def run_settings(tiny_model, tmp_path):
     }
 
 
+@pytest.fixture
+def kernels_anywhere(monkeypatch):
+    """Without a GPU, takes the CUDA path all the same: with interpreted kernels and no graphs."""
+    if torch.cuda.is_available():
+        return
+    engine = "rollwise.engines.embedded"
+    monkeypatch.setattr("rollwise.accelerator.Accelerator.has_kernels", True)
+    monkeypatch.setattr("rollwise.accelerator.Accelerator.packs_weights", False)
+    monkeypatch.setattr(f"{engine}.paged_attention.PROGRAMS", 4)  # each is slow to interpret
+    monkeypatch.setattr(f"{engine}.graphs.GraphDecoder._captured", lambda _, step: step)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+
+
 @pytest.fixture(scope="session")
 def url(tmp_path_factory):
     """A real vLLM server, with other weights than `tiny_model` and sampling defaults of its own."""

@@ -9,12 +9,12 @@ from torch._dynamo.utils import counters
 import tiny
 from rollwise import accelerator
 from rollwise.accelerator import Accelerator
+from rollwise.compiling import compiled
+from rollwise.learner import optimizer
+from rollwise.learner.memory import MemoryPlan
 from rollwise.report.reporter import Reporter
 
 pytest.importorskip("triton")
-
-from rollwise.engines.embedded import paged_attention
-from rollwise.engines.embedded.graphs import GraphDecoder
 
 pytestmark = [
     pytest.mark.slow,
@@ -28,26 +28,22 @@ pytestmark = [
     ids=["defaults", "top-p, lora, minibatches"],
 )
 def test_a_run_agrees_with_the_portable_path_and_compiles_only_at_first(
-    run_settings, tmp_path, monkeypatch, more
+    run_settings, tmp_path, monkeypatch, request, more
 ):
     settings = run_settings | more | {"steps": 6, "optim.lr": 1e-4}
     expected = tiny.train(settings | {"output": tmp_path / "portable"}).metrics
 
-    compiled, report, for_run = [], Reporter.step, accelerator.for_run
+    graphs, report, for_run = [], Reporter.step, accelerator.for_run
 
     def counting(*args):
-        compiled.append(counters["stats"]["unique_graphs"])
+        graphs.append(counters["stats"]["unique_graphs"])
         report(*args)
 
     monkeypatch.setattr(Reporter, "step", counting)
     monkeypatch.setattr(
         accelerator, "for_run", lambda config: dataclasses.replace(for_run(config), compiles=True)
     )
-    monkeypatch.setattr(Accelerator, "has_kernels", True)
-    monkeypatch.setattr(Accelerator, "packs_weights", False)
-    monkeypatch.setattr(paged_attention, "PROGRAMS", 4)  # the interpreter takes long over each
-    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
-    monkeypatch.setattr(GraphDecoder, "_captured", lambda _, step: step() and step)
+    request.getfixturevalue("kernels_anywhere")
     torch._dynamo.reset()
     counters.clear()
     actual = tiny.train(settings).metrics
@@ -55,5 +51,20 @@ def test_a_run_agrees_with_the_portable_path_and_compiles_only_at_first(
     for name in ("reward", "response_tokens", "grad_norm", "entropy"):
         assert [m[name] for m in actual] == pytest.approx([m[name] for m in expected], rel=1e-3)
     assert max(line["logprob_gap"] for line in actual) < 1e-4
-    assert 0 < compiled[0] == compiled[-1]
+    assert 0 < graphs[0] == graphs[-1]
     assert not counters["graph_break"]
+
+
+def test_large_gradients_are_added_by_compiled_code(monkeypatch):
+    def gradients():
+        learner = tiny.learner(tiny.model(), {"trainer.dtype": "bfloat16"})
+        learner.plan = MemoryPlan(20, 64, False)
+        learner.backward(tiny.made_up_groups([(9, [5, 7]), (4, [12, 3])]), version=0)
+        return learner.optimizer.gradients()
+
+    expected = gradients()
+    monkeypatch.setattr(optimizer, "LARGE", 2000)
+    monkeypatch.setattr(
+        Accelerator, "compile", lambda _, f: compiled(f) if f is optimizer._add else f
+    )
+    torch.testing.assert_close(gradients(), expected, rtol=0, atol=0)

@@ -1,4 +1,4 @@
-"""The Triton kernels against plain attention: on the GPU if there is one, else interpreted."""
+"""The Triton kernels against plain torch: on the GPU if there is one, else interpreted."""
 
 from types import SimpleNamespace
 
@@ -20,8 +20,7 @@ from rollwise.records import Sample
 
 pytest.importorskip("triton")
 
-from rollwise.engines.embedded import fused, paged_attention
-from rollwise.engines.embedded.graphs import GraphDecoder
+from rollwise.engines.embedded import fused
 from rollwise.engines.embedded.paged_attention import PieceLayout, divide
 from rollwise.model.tile_attention import TileLayout
 
@@ -138,21 +137,20 @@ FAMILY = {
     "llama": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}},
     "mistral": {"sliding_window": 6, "head_dim": 24},
     "mixtral": EXPERTS | {"num_local_experts": 4},
-    "qwen2": {},
+    "qwen2": {"intermediate_size": 200},  # which splits a product
     "qwen2_moe": EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32},
     "qwen3": {"hidden_size": 80},
     "qwen3_moe": {"mlp_only_layers": [0]},
 }
 
 
-@pytest.fixture
-def kernels_anywhere(monkeypatch):
-    if DEVICE == "cpu":
-        monkeypatch.setattr(Accelerator, "has_kernels", True)
-        monkeypatch.setattr(Accelerator, "packs_weights", False)
-        monkeypatch.setattr(paged_attention, "PROGRAMS", 4)  # the interpreter takes long over each
-        monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
-        monkeypatch.setattr(GraphDecoder, "_captured", lambda _, step: step)
+def decodes_rightly(model):
+    """Returns whether it was by the fused kernels."""
+    settings = {"trainer.device": DEVICE, "trainer.dtype": "float32", "trainer.compile": False}
+    engine = tiny.engine(model, settings)
+    groups = tiny.generate(engine, [1, 9], samples=2, max_tokens=3)
+    assert naive.gaps(model, groups).max() < 1e-4
+    return bool(engine.generator._decoder.fused)
 
 
 @pytest.mark.usefixtures("kernels_anywhere")
@@ -163,9 +161,30 @@ def kernels_anywhere(monkeypatch):
 )
 def test_fused_layers_decode_as_the_models_own_code(architecture, own_products, monkeypatch):
     monkeypatch.setattr(fused, "_suits_our_product", lambda _: own_products)
-    model = tiny.model(architecture, **FAMILY[architecture])
-    settings = {"trainer.device": DEVICE, "trainer.dtype": "float32", "trainer.compile": False}
-    engine = tiny.engine(model, settings)
-    assert isinstance(engine.generator._decoder._last_states.__self__, fused.FusedLayers)
-    groups = tiny.generate(engine, [1, 9], samples=2, max_tokens=3)
-    assert naive.gaps(model, groups).max() < 1e-4
+    assert decodes_rightly(tiny.model(architecture, **FAMILY[architecture]))
+
+
+@pytest.mark.usefixtures("kernels_anywhere")
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [
+        pytest.param("gemma2", {}, marks=ON_GPU),
+        pytest.param("llama", {"attention_bias": True}, marks=ON_GPU),
+        pytest.param("llama", {"mlp_bias": True}, marks=ON_GPU),
+        pytest.param("qwen3", {"hidden_act": "gelu"}, marks=ON_GPU),
+    ],
+)
+def test_other_layers_are_left_to_the_models_own_code(architecture, changes):
+    assert not decodes_rightly(tiny.model(architecture, **changes))
+
+
+@pytest.mark.parametrize("rows", [pytest.param(n, marks=ON_GPU) for n in (3, 40)])
+def test_products_of_awkward_sizes_split_or_gated(rows, monkeypatch):
+    monkeypatch.setattr(fused, "_suits_our_product", lambda _: True)
+    torch.manual_seed(0)
+    x, weight = torch.randn(rows, 300, device=DEVICE), torch.randn(140, 300, device=DEVICE) / 17
+    expected, parts = x.double() @ weight.double().T, fused._product(x, weight)
+    assert len(parts) > 1
+    assert naive.relative_error(parts.sum(0), expected) < 1e-5
+    gated = torch.nn.functional.silu(expected[:, :70]) * expected[:, 70:]
+    assert naive.relative_error(fused._gated_product(x, weight), gated) < 1e-5

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import naive
@@ -13,10 +14,10 @@ from rollwise.accelerator import Accelerator
 from rollwise.config import OptimConfig
 from rollwise.learner.batches import MicroBatch, micro_batches
 from rollwise.learner.checkpoints import Checkpoints
-from rollwise.learner.memory import MemoryPlan
+from rollwise.learner.memory import MemoryPlan, _activation_bytes
 from rollwise.learner.optimizer import Optimizer, learning_rate
 from rollwise.learner.saving import Saver
-from rollwise.model.packing import Pack
+from rollwise.model.packing import Pack, Tree
 
 SHAPES = [(9, [4, 13]), (3, [3, 7])]
 NO_ALARM = {"trainer.max_logprob_gap": 100}
@@ -195,6 +196,26 @@ def test_activations_are_recomputed_only_when_memory_is_short(monkeypatch, free,
     learner.backward(tiny.made_up_groups([(2, [2])]), version=0)
     assert learner.plan.recompute == recompute
     assert len(calls) == 1 + recompute
+
+
+def test_measuring_activations_counts_them_without_holding_them():
+    learner, outputs, held = tiny.learner(tiny.model()), [], []
+    first, last = learner.policy.model.model.layers
+    first.mlp.act_fn.register_forward_hook(
+        lambda *call: outputs.append(StorageWeakRef(call[-1].untyped_storage()))
+    )
+    last.register_forward_hook(lambda *_: held.append(not outputs[-1].expired()))
+    per_token = _activation_bytes(learner.policy, 16, 16, tiny.device(tiny.config()))
+    assert held == [False]
+
+    kept = {}
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: kept.setdefault(tensor.untyped_storage().data_ptr(), tensor), lambda t: t
+    ):
+        learner.policy([Tree([], [[0] * 16])])
+    for parameter in learner.policy.parameters():
+        kept.pop(parameter.data_ptr(), None)
+    assert per_token == sum(tensor.untyped_storage().nbytes() for tensor in kept.values()) / 16
 
 
 def test_no_tensor_holds_more_logits_than_one_chunk():

@@ -217,6 +217,14 @@ def test_expert_weights_that_waking_swapped_on_ascend_are_put_back():
     assert model.experts.w13_weight is original
 
 
+@pytest.mark.parametrize("reported", ["experts.w2", "experts.routed_experts.w2"])
+def test_experts_count_as_loaded_under_either_name_that_vllm_reports(reported):
+    inner = torch.nn.ParameterDict({"w13": torch.zeros(1), "w2": torch.zeros(1)})
+    model = torch.nn.ModuleDict({"experts": torch.nn.ModuleDict({"routed_experts": inner})})
+    session = types.SimpleNamespace(_model=model, _loaded={reported})
+    assert rollwise_worker._Session._missing(session) == ["experts.routed_experts.w13"]
+
+
 @pytest.mark.parametrize("architecture", ["qwen3", "llama", "qwen3_moe", "mixtral", "gpt_neox"])
 def test_weights_travel_under_the_names_of_their_checkpoint(tmp_path, architecture):
     tiny.model(architecture).save_pretrained(tmp_path)

@@ -1,12 +1,16 @@
 """How `torch.compile` is set up for a number of tokens that differs from call to call."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+
+# Bad advice: the float32 product that draws it computes the angles of the rotary embedding.
+warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
 
 
 @functools.cache

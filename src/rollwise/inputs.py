@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Prompts:
-    train: PromptSet
+    train: PromptSet | None  # None if the model is only evaluated
     held_out: dict[str, PromptSet]  # by name; a lone set has the name ""
     longest: int
     player: Player
@@ -81,6 +81,6 @@ class Inputs:
                 )
             return prompts
 
-        train = fitting(self.train) if self.train else ()
+        train = fitting(self.train) if self.train else None
         held_out = {name: fitting(rows) for name, rows in self.held_out.items()}
         return Prompts(train, held_out, max(lengths), Player(config, self.cast, chat, model))

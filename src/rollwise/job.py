@@ -99,6 +99,7 @@ async def build(
     policy_loss(config.algorithm)  # tries a user's own before anything loads
     files = ModelFiles.open(config.model, config.trust_remote_code)
     prompts = inputs.prompts(config, files, notify)
+    assert prompts.train
     if config.epochs:
         steps = math.ceil(config.epochs * len(prompts.train) / config.rollout.prompts)
         config = config.model_copy(update={"steps": steps})

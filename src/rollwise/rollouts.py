@@ -74,6 +74,7 @@ class Rollouts:
 
     async def _draw(self, step: int, count: int, stream: int) -> list[Group]:
         config, prompts = self._config, self._prompts.train
+        assert prompts
         first, groups = (step - 1) * config.rollout.prompts, []
         places = range(first, first + count)
         drawn = prompts.take(prompt_index(config.seed, p, len(prompts), stream) for p in places)

@@ -57,7 +57,7 @@ def plan_memory(
     recompute = config.activation_checkpointing
     if recompute is None:
         # Recomputing costs less than running batches smaller than this.
-        small = 1024 if accelerator.is_cpu else 4096 * policy.fit.fast
+        small = 1024 if accelerator.is_cpu else 4096 if policy.fit.fast else 0
         recompute = per_token * max(longest, config.micro_batch_tokens or small) > room
     if recompute:  # each layer's input, and one layer's activations with their gradients
         per_token = layers * hidden * accelerator.dtype.itemsize + 2 * per_token / layers

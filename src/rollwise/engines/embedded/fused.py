@@ -20,6 +20,7 @@ from rollwise.model.fit import AttentionShape
 from rollwise.model.tile_attention import has_shared_memory
 
 FAMILY = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+OBSTACLES = ("attention_bias", "mlp_bias", "quantization_config")
 # Tuned on an H200. With more rows, or on a GPU with less shared memory, cuBLAS does the products.
 FEW_ROWS, SHARED_MEMORY = 128, 200_000
 COLUMNS, STEP_BYTES, MAX_SPLITS, PROGRAMS = 64, 256, 8, 132
@@ -32,7 +33,7 @@ def can_fuse(model: Any, shape: AttentionShape) -> bool:
         type(base).__module__ in known
         and model.config.hidden_act == "silu"
         and 2 * len(base.rotary_emb.inv_freq) == shape.head_dim
-        and not any(getattr(model.config, name, False) for name in ("attention_bias", "mlp_bias"))
+        and not any(getattr(model.config, name, False) for name in OBSTACLES)
     )
 
 

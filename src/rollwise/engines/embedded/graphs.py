@@ -4,6 +4,7 @@ import functools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,9 +33,8 @@ class GraphDecoder(Decoder):
     def prepare(self, shape: AttentionShape, pages: int, max_rows: int) -> None:
         """Compile and capture every batch size now, so that no step of the run has to."""
         self._shape = shape
-        if can_fuse(self._model, shape):
-            fused = FusedLayers(self._model, shape, self._accelerator)
-            self._last_states = fused.hidden_states  # type: ignore[method-assign]
+        fusable = can_fuse(self._model, shape)
+        self.fused = FusedLayers(self._model, shape, self._accelerator) if fusable else None
         self._buckets: dict[int, _Bucket] = {}
         self._pool = torch.cuda.graph_pool_handle()
         page_list = torch.zeros(pages + 1, dtype=torch.int64, device=self._accelerator.device)
@@ -56,6 +56,10 @@ class GraphDecoder(Decoder):
         for target, array in zip(bucket.inputs, self._inputs(requests, size, steps), strict=True):
             target[: len(array)].copy_(torch.from_numpy(array), non_blocking=True)
         return [bucket.step() for _ in range(steps)]
+
+    def _last_states(self, tokens: Tensor, positions: Tensor, slots: Tensor, layout: Any) -> Tensor:
+        run = self.fused.hidden_states if self.fused else super()._last_states
+        return run(tokens, positions, slots, layout)
 
     def _inputs(self, requests: Sequence[Request], size: int, steps: int) -> list[np.ndarray]:
         batch = describe(requests, size)
