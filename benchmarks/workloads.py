@@ -19,6 +19,7 @@ VOCABULARY = 151936
 PAD, EOS = VOCABULARY - 2, VOCABULARY - 1
 PROMPT_ROWS = 4096
 LEARNING_RATE = 1e-9
+ACTIVE_SHARE = 0.25  # of the experts
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Shape:
     num_key_value_heads: int
     head_dim: int
     tie_word_embeddings: bool = True
-    num_experts: int = 0  # a quarter of them are active
+    num_experts: int = 0
 
 
 @dataclass(frozen=True)
@@ -80,26 +81,34 @@ def graded(completions: list[str], **_: object) -> list[float]:
     ]
 
 
-def command_line(description: str | None, warm_up: int) -> argparse.ArgumentParser:
+def workload_line(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
     parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("folder", type=Path, help="holds the workload, written on first use")
-    parser.add_argument("--steps", type=int, default=6, help=f"timed, after {warm_up} of warm-up")
     for name in VARIABLE:
         kind = type(getattr(Workload, name))
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, help="varies the workload")
     return parser
 
 
+def command_line(description: str | None, warm_up: int) -> argparse.ArgumentParser:
+    parser = workload_line(description)
+    parser.add_argument("folder", type=Path, help="holds the workload, written on first use")
+    parser.add_argument("--steps", type=int, default=6, help=f"timed, after {warm_up} of warm-up")
+    return parser
+
+
+def chosen(args: argparse.Namespace) -> Workload:
+    changes = {name: value for name in VARIABLE if (value := getattr(args, name)) is not None}
+    return dataclasses.replace(WORKLOADS[args.workload], **changes)
+
+
 def prepare(args: argparse.Namespace) -> Workload:
     """The workload that the command line names, with `model` and `prompts.jsonl` in its folder."""
-    workload = WORKLOADS[args.workload]
     if not (args.folder / "prompts.jsonl").exists():
         # In a process of its own, so that this one holds no device memory.
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            pool.apply(_write, (workload, args.folder))
-    changes = {name: value for name in VARIABLE if (value := getattr(args, name)) is not None}
-    return dataclasses.replace(workload, **changes)
+            pool.apply(_write, (WORKLOADS[args.workload], args.folder))
+    return chosen(args)
 
 
 def read_prompts(folder: Path) -> list[dict[str, str]]:
@@ -141,7 +150,7 @@ def _write_model(workload: Workload, shape: Shape, folder: Path) -> None:
 
     sizes = dataclasses.asdict(shape)
     if experts := sizes.pop("num_experts"):
-        sizes |= {"num_experts": experts, "num_experts_per_tok": experts // 4}
+        sizes |= {"num_experts": experts, "num_experts_per_tok": int(experts * ACTIVE_SHARE)}
         sizes |= {"moe_intermediate_size": shape.intermediate_size}
     special = {"bos_token_id": None, "pad_token_id": PAD, "eos_token_id": EOS}
     config = AutoConfig.for_model(
