@@ -16,7 +16,11 @@ LINE_BYTES = tl.constexpr(128)
 
 def launch_options(like: Tensor) -> dict[str, bool]:
     """CUDA calls this a programmatic dependent launch."""
-    able = like.is_cuda and torch.cuda.get_device_capability(like.device) >= (9, 0)
+    able = (
+        like.is_cuda
+        and not torch.version.hip
+        and torch.cuda.get_device_capability(like.device) >= (9, 0)
+    )
     return {"OVERLAP": able, "launch_pdl": able}
 
 
