@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 from rollwise.config import Config
 from rollwise.errors import StoppedError
 from rollwise.records import Metrics, Result
-from rollwise.tasks import rare_collections
 
 T = TypeVar("T")
 
@@ -28,7 +27,6 @@ def evaluate(config: Config) -> Metrics:
     return complete(evaluation.run(config))
 
 
-@rare_collections()
 def complete(work: Coroutine[Any, Any, T]) -> T:
     if asyncio._get_running_loop() is None:
         try:

@@ -2,25 +2,12 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
-import gc
 import inspect
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-
-
-@contextlib.contextmanager
-def rare_collections() -> Iterator[None]:
-    """With torch loaded, a full garbage collection stalls every task for up to a second."""
-    before = gc.get_threshold()
-    gc.set_threshold(before[0] and max(before[0], 20_000), *before[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
 
 
 async def gather(work: Iterable[Awaitable[T]]) -> list[T]:

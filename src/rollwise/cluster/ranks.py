@@ -1,7 +1,6 @@
 """Ranks as Ray actors."""
 
 import asyncio
-import contextlib
 import os
 import traceback
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from rollwise.engines.vllm.standalone.rollwise_worker import join_store
 from rollwise.errors import RankLostError, RollwiseError
 from rollwise.learner.team import Team
 from rollwise.rank import Action, Rank
-from rollwise.tasks import awaited, rare_collections
+from rollwise.tasks import awaited
 
 GRACE_SECONDS = 5  # for the other ranks to end a call that one has failed
 
@@ -31,8 +30,6 @@ class RankActor:
     ) -> Any:
         """Returns the precision. One rank alone shards nothing."""
         os.chdir(home)  # paths in the config start from there
-        self._lasting = contextlib.ExitStack()  # as long as the process
-        self._lasting.enter_context(rare_collections())
         device, size = accelerator.for_run(config), config.trainer.ranks
         place = (number, size, shard_size, device, config.cluster.timeout)
         team = Team.join(join_store(directions), *place) if size > 1 else Team()
