@@ -18,6 +18,7 @@ pytest.importorskip("triton")
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.timeout(1800),
     pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels are not interpreted"),
 ]
 
