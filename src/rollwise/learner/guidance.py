@@ -54,7 +54,7 @@ class Term:
         known, device = guide.known_ids, accelerator.device
         # What follows a padding id is out of the teacher's reach too.
         readable = [np.logical_and.accumulate(np.less(s.token_ids, known)) for s in batch.samples]
-        covered = mask & torch.as_tensor(np.concatenate(readable), device=device)
+        covered = mask & accelerator.upload(np.concatenate(readable))
         self.tally = Tally(guide, covered, *torch.zeros((2, len(mask)), device=device))
         if guide.policy:
             trees = [
@@ -66,7 +66,7 @@ class Term:
         else:
             scores = [sample.scores[guide.name] for sample in batch.samples]
             self._logprobs, self._top_ids, self._top_logprobs = (
-                torch.as_tensor(np.concatenate([getattr(s, field) for s in scores]), device=device)
+                accelerator.upload(np.concatenate([getattr(s, field) for s in scores]))
                 for field in ("logprobs", "top_ids", "top_logprobs")
             )
 

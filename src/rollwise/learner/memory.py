@@ -56,9 +56,8 @@ def plan_memory(
 
     recompute = config.activation_checkpointing
     if recompute is None:
-        # Recomputing costs less than running batches smaller than this.
-        small = 1024 if accelerator.is_cpu else 4096 if policy.fit.fast else 0
-        recompute = per_token * max(longest, config.micro_batch_tokens or small) > room
+        least = config.micro_batch_tokens or _small_batch(policy, accelerator)
+        recompute = per_token * max(longest, least) > room
     if recompute:  # each layer's input, and one layer's activations with their gradients
         per_token = layers * hidden * accelerator.dtype.itemsize + 2 * per_token / layers
     tokens = config.micro_batch_tokens or min(
@@ -67,6 +66,13 @@ def plan_memory(
     return MemoryPlan(
         tokens if policy.fit.fast else 1, max(MIN_CHUNK_ROWS, _round(rows)), recompute
     )
+
+
+def _small_batch(policy: Policy, accelerator: Accelerator) -> int:
+    """Recomputing costs less than running batches of fewer tokens than this."""
+    if accelerator.is_cpu:
+        return 1024
+    return 4096 if policy.fit.fast else 0  # the plain path runs one sequence at a time anyway
 
 
 def _activation_bytes(policy: Policy, tokens: int, longest: int, accelerator: Accelerator) -> float:

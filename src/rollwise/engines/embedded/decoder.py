@@ -73,8 +73,11 @@ class Decoder:
     def _step(self, batch: Batch[Tensor], layout: Layout) -> Draw:
         """Sample one token per row and advance `batch`, all on the device."""
         accelerator = self._accelerator
-        offsets, positions, slots = accelerator.call(_locate, batch.pages, *batch[1:5])
-        self._expect(accelerator.varying(slots))
+        offsets, positions, slots = accelerator.call(
+            _locate, batch.pages, batch.lengths, batch.remaining, batch.trunk_lengths, batch.tables
+        )
+        accelerator.varying(slots)
+        self._expect(slots)
         logits = self._head.logits(self._last_states(batch.tokens, positions, slots, layout))
         tokens, logprobs = self._sampler(logits, batch.temperatures, batch.seeds, offsets)
         state = [accelerator.varying(tensor) for tensor in (*batch[:3], tokens)]
