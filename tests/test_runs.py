@@ -1,6 +1,7 @@
 """Whole runs of a tiny model."""
 
 import asyncio
+import gc
 import json
 import shutil
 import statistics
@@ -11,10 +12,12 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import servers
 import tiny
 from rollwise import RollwiseError, config
+from rollwise.engines.embedded.engine import EmbeddedEngine
 from rollwise.learner import checkpoints
 from rollwise.learner.learner import Learner
 from rollwise.model import export
@@ -216,6 +219,22 @@ def test_what_cannot_work_is_refused_before_loading_weights(
     monkeypatch.delattr(ModelFiles, "load_model")
     with pytest.raises(RollwiseError, match=message):
         train(run_settings | changes)
+
+
+def test_a_run_frees_its_models_and_leaves_the_collector_as_it_was(run_settings, monkeypatch):
+    weights, load = [], EmbeddedEngine.load_weights
+
+    def noting(engine, given, version):
+        held = (*given.values(), *engine._parameters.values())
+        weights.extend(StorageWeakRef(tensor.untyped_storage()) for tensor in held)
+        return load(engine, given, version)
+
+    monkeypatch.setattr(EmbeddedEngine, "load_weights", noting)
+    train(run_settings)
+    assert weights
+    assert all(weight.expired() for weight in weights)
+    assert gc.isenabled()
+    assert gc.get_freeze_count() == 0
 
 
 def test_training_works_inside_a_running_event_loop(run_settings):

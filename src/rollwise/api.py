@@ -6,6 +6,7 @@ import signal
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from rollwise import garbage
 from rollwise.config import Config
 from rollwise.errors import StoppedError
 from rollwise.records import Metrics, Result
@@ -27,6 +28,7 @@ def evaluate(config: Config) -> Metrics:
     return complete(evaluation.run(config))
 
 
+@garbage.collected()
 def complete(work: Coroutine[Any, Any, T]) -> T:
     if asyncio._get_running_loop() is None:
         try:

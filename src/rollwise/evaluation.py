@@ -3,6 +3,7 @@
 import contextlib
 import json
 
+from rollwise import garbage
 from rollwise.config import Config
 from rollwise.errors import RollwiseError
 from rollwise.files import folder_for_logs
@@ -21,9 +22,10 @@ async def run(config: Config) -> Metrics:
         raise RollwiseError(f"eval.responses must be a new file in an existing folder: {responses}")
     async with contextlib.AsyncExitStack() as stack:
         inputs = await Inputs.open(config, stack)
-        from rollwise.model.loading import ModelFiles
-        from rollwise.pair import Pair
-        from rollwise.rollouts import Rollouts
+        with garbage.long_lived():
+            from rollwise.model.loading import ModelFiles
+            from rollwise.pair import Pair
+            from rollwise.rollouts import Rollouts
 
         notify = stack.enter_context(Terminal()).notice
         logs = stack.enter_context(folder_for_logs(bool(config.cluster.address)))

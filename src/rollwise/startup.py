@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
+from rollwise import garbage
 from rollwise.config import Config
 from rollwise.errors import RankLostError
 from rollwise.inputs import Inputs
@@ -28,7 +29,8 @@ async def supervise(config: Config, work: Callable[["Job"], Awaitable[Result]]) 
             from rollwise.cluster.session import connect
 
             lasting.enter_context(connect(config))
-        from rollwise.job import build
+        with garbage.long_lived():
+            from rollwise.job import build
 
         for restarts_left in range(config.trainer.restarts, -1, -1):
             try:
