@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -12,6 +13,7 @@ import tiny
 from rollwise import RollwiseError
 from rollwise.accelerator import Accelerator
 from rollwise.config import OptimConfig
+from rollwise.learner import memory
 from rollwise.learner.batches import MicroBatch, micro_batches
 from rollwise.learner.checkpoints import Checkpoints
 from rollwise.learner.memory import MemoryPlan, _activation_bytes
@@ -46,12 +48,26 @@ def test_a_pack_holds_each_sequence_with_its_prompt_once(shape):
 
 
 @given(shapes, st.integers(1, 80))
-def test_micro_batches_keep_every_sample_in_order_within_the_budget(shape, budget):
+def test_micro_batches_hold_every_sample_once_within_the_budget(shape, budget):
     groups = tiny.made_up_groups(shape)
-    batches = list(micro_batches(groups, budget))
-    assert [s for batch in batches for s in batch.samples] == MicroBatch(groups).samples
-    for batch in batches:
-        assert sum(tree.size for tree in batch.trees()) <= budget or len(batch.samples) == 1
+    tiny.taught(groups[::3])
+    batches = micro_batches(groups, budget)
+
+    def held(groups):
+        return sorted((s.seed, g.prompt.token_ids, g.teachers) for g in groups for s in g.samples)
+
+    assert held(group for batch in batches for group in batch.groups) == held(groups)
+    sizes = [sum(tree.size for tree in batch.trees()) for batch in batches]
+    for batch, size in zip(batches, sizes, strict=True):
+        assert size <= budget or len(batch.samples) == 1
+        assert {group.teachers for group in batch.groups} == {batch.teachers}
+    for (one, a), (other, b) in itertools.combinations(zip(batches, sizes, strict=True), 2):
+        assert a + b > budget or one.teachers != other.teachers
+
+
+def test_small_groups_fill_the_room_that_large_ones_leave():
+    groups = tiny.made_up_groups([(1, [size]) for size in (3, 4, 7, 6)])
+    assert sorted(batch.lengths for batch in micro_batches(groups, 10)) == [[3, 7], [4, 6]]
 
 
 def test_the_loss_is_a_mean_over_tokens_not_over_samples():
@@ -196,6 +212,17 @@ def test_activations_are_recomputed_only_when_memory_is_short(monkeypatch, free,
     learner.backward(tiny.made_up_groups([(2, [2])]), version=0)
     assert learner.plan.recompute == recompute
     assert len(calls) == 1 + recompute
+
+
+@pytest.mark.parametrize(("fitting", "tokens"), [(1900, 1536), (6000, 5632), (23000, 16384)])
+def test_small_micro_batches_are_rounded_less(monkeypatch, fitting, tokens):
+    learner, per_token = tiny.learner(tiny.model()), 2**20
+    free = fitting * per_token / memory.USABLE / (1 - memory.HEAD_SHARE)
+    monkeypatch.setattr(Accelerator, "free_memory", lambda _: free)
+    monkeypatch.setattr(Accelerator, "efficient_tokens", 32768)
+    monkeypatch.setattr(memory, "_activation_bytes", lambda *_: per_token)
+    learner.backward(tiny.made_up_groups(SHAPES), version=0)
+    assert learner.plan.tokens == tokens
 
 
 def test_measuring_activations_counts_them_without_holding_them():

@@ -1,6 +1,8 @@
 """Dividing a step's groups: into updates, among ranks, and into micro-batches."""
 
+import bisect
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -90,29 +92,35 @@ def share_of(groups: Sequence[Group], rank: int, ranks: int) -> list[Group]:
     fair = -(-sum(map(_size, groups)) // ranks)
     parts = [part for group in groups for part in _split(group, fair)]
     loads, mine = [0] * ranks, []
-    for place in sorted(range(len(parts)), key=lambda place: -_size(parts[place])):
+    for place in _largest_first(parts):
         taker = loads.index(min(loads))
         loads[taker] += _size(parts[place])
         mine += [place] * (taker == rank)
     return [parts[place] for place in sorted(mine)]
 
 
-def micro_batches(groups: Sequence[Group], budget: int) -> Iterator[MicroBatch]:
-    """Batches of at most `budget` packed tokens, each for one set of teachers, and else in order.
+def micro_batches(groups: Sequence[Group], budget: int) -> list[MicroBatch]:
+    """Batches of at most `budget` packed tokens, each for one set of teachers.
 
-    A longer sequence goes alone.
+    A batch has a fixed cost, so they are filled well: the largest group first, each into the
+    fullest batch that has room. A sequence that is over the budget goes alone.
     """
-    groups = sorted(groups, key=lambda group: group.teachers)
-    batch: list[Group] = []
-    used = 0
-    for part in (part for group in groups for part in _split(group, budget)):
-        if batch and (used + _size(part) > budget or part.teachers != batch[0].teachers):
-            yield MicroBatch(batch)
-            batch, used = [], 0
-        batch.append(part)
-        used += _size(part)
-    if batch:
-        yield MicroBatch(batch)
+    parts = [part for group in groups for part in _split(group, budget)]
+    by_room: dict[tuple[str, ...], list[tuple[int, list[int]]]] = defaultdict(list)
+    for place in _largest_first(parts):
+        size, batches = _size(parts[place]), by_room[parts[place].teachers]
+        fullest = bisect.bisect_left(batches, (size, []))
+        room, members = batches.pop(fullest) if fullest < len(batches) else (budget, [])
+        bisect.insort(batches, (room - size, [*members, place]))
+    return [
+        MicroBatch([parts[place] for place in sorted(members)])
+        for batches in by_room.values()
+        for _, members in batches
+    ]
+
+
+def _largest_first(groups: Sequence[Group]) -> list[int]:
+    return sorted(range(len(groups)), key=lambda place: -_size(groups[place]))
 
 
 def _split(group: Group, budget: int) -> Iterator[Group]:

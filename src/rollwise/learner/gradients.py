@@ -77,7 +77,7 @@ class Passes:
         self, share: Sequence[Group], plan: MemoryPlan, teachers: tuple[str, ...]
     ) -> Iterator[MicroBatch]:
         """As many on every rank, since each is a round of collectives. Fillers get `teachers`."""
-        batches = list(micro_batches(share, plan.tokens))
+        batches = micro_batches(share, plan.tokens)
         count = max(self._team.gather(len(batches)))
         fillers = (MicroBatch.filler(teachers) for _ in range(count - len(batches)))
         for number, batch in enumerate(itertools.chain(batches, fillers), 1):

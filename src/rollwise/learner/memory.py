@@ -16,6 +16,8 @@ from rollwise.model.policy import Policy
 USABLE = 0.8  # of free memory; the rest covers the backward pass and fragmentation
 HEAD_SHARE = 0.2
 MIN_CHUNK_ROWS = 16
+# Micro-batches this small wait for the host, so their number sets the time: round them finely.
+HOST_BOUND_TOKENS = range(2048, 8192, 512)
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,9 @@ def plan_memory(
         recompute = per_token * max(longest, least) > room
     if recompute:  # each layer's input, and one layer's activations with their gradients
         per_token = layers * hidden * accelerator.dtype.itemsize + 2 * per_token / layers
-    tokens = config.micro_batch_tokens or min(
-        accelerator.efficient_tokens, _round(room / per_token)
-    )
+    fitting = room / per_token
+    sizes = [_round(fitting), *(size for size in HOST_BOUND_TOKENS if size <= fitting)]
+    tokens = config.micro_batch_tokens or min(accelerator.efficient_tokens, max(sizes))
     return MemoryPlan(
         tokens if policy.fit.fast else 1, max(MIN_CHUNK_ROWS, _round(rows)), recompute
     )
