@@ -74,6 +74,18 @@ def test_scoring_follows_temperature_and_cut(temperature, cut, token, expected):
     assert logprobs.item() == pytest.approx(expected, abs=1e-4)
 
 
+@given(
+    st.lists(st.integers(-20, 20), min_size=1, max_size=70),
+    st.floats(0.01, 0.99),
+    st.sampled_from([torch.float32, torch.bfloat16]),
+)
+def test_top_p_keeps_the_fewest_values_that_hold_the_mass(quarters, top_p, dtype):
+    logits = torch.tensor([quarters], dtype=dtype) / 4
+    floor, shares = Cut(top_p=top_p).floor(logits, 0.7), (logits.double() / 0.7).softmax(-1)
+    assert floor.dtype == dtype
+    assert shares[logits > floor].sum() - 1e-5 < top_p < shares[logits >= floor].sum() + 1e-5
+
+
 def test_entropy_is_that_of_the_cut_distribution():
     logits = torch.tensor([[1.0, 1.0, -3.0]])
     _, entropy = score_tokens(logits, torch.tensor([0]), 1.0, Cut(top_k=2).floor(logits, 1.0))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,11 +27,19 @@ class Cut:
 
             temperatures = logits.new_ones(len(logits), 1, dtype=torch.float32) * temperature
             return nucleus_floor(logits, temperatures, self.top_p)
-        best = logits.sort(descending=True).values if k == vocabulary else logits.topk(k).values
+        best = _descending(logits) if k == vocabulary else logits.topk(k).values
         if self.top_p == 1:
             return best[:, -1:].clone()
         mass = (best.float() / temperature).softmax(-1).cumsum(-1)
         return best.gather(-1, (mass < self.top_p).sum(-1, keepdim=True).clamp(max=k - 1))
+
+
+def _descending(values: Tensor) -> Tensor:
+    if not values.is_cpu:
+        return values.sort(descending=True).values
+    # numpy's sort is vectorised and keeps no indices, but it knows no bfloat16.
+    wide = values.to(torch.promote_types(values.dtype, torch.float32))
+    return torch.from_numpy(np.sort(wide.numpy())).flip(-1).to(values.dtype)
 
 
 def score_tokens(
