@@ -139,9 +139,10 @@ def test_measuring_only_doubtful_prompts_drops_the_same_ones(texts, limit):
     every = Chat(TOKENIZER, tiny.config().data).prompts(list(rows))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(prompts_module, "ALWAYS_MEASURED", 0)
+        patch.setattr(prompts_module, "ROWS_PER_CALL", 5)
         prompts = prompt_set(rows, TOKENIZER, limit, vocabulary=999)
-    kept = [ids for ids in every if len(ids) <= limit]
-    assert [prompt.token_ids for prompt in prompts] == kept
+        kept = [ids for ids in every if len(ids) <= limit]
+        assert [prompt.token_ids for prompt in prompts] == kept
     assert max(map(len, kept)) <= prompts.longest <= limit
 
 

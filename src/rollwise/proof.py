@@ -15,6 +15,7 @@ from rollwise.rank import Rank, Ranks
 PROBE_TOKENS = 32
 CLEAR_MARGIN = 5  # an engine must be this many times nearer to new weights than old ones are
 TABLES, LAYERS = "embedding and output head", "layers"
+Scored = list[tuple[str, list[float]]]  # the probe's log-probabilities, by server
 
 
 async def prove_sync(engine: VllmEngine, ranks: Ranks) -> None:
@@ -25,24 +26,28 @@ async def prove_sync(engine: VllmEngine, ranks: Ranks) -> None:
             _, expected = await _probe(ranks)
             await engine.sync()
         shift = float((expected - true).abs().mean())
-        for server, gap in await _gaps(engine, tokens, expected):
+        for server, gap in _gaps(await engine.score(tokens), expected):
             if not gap <= shift / CLEAR_MARGIN:
                 raise RollwiseError(
                     f"{server} does not follow a weight sync. A planted change to the {part} "
                     f"moved log-probabilities by {shift:.3g}, and it is {gap:.3g} from the result"
                 )
     await engine.sync()
-    await check_parity(engine, ranks)
+    await _check_parity(engine, ranks)
 
 
-async def check_parity(engine: VllmEngine, ranks: Ranks) -> None:
+async def _check_parity(engine: VllmEngine, ranks: Ranks) -> tuple[Tensor, Scored]:
+    """Returns the learner's scores of the probe, and the servers'."""
     limit = await ranks.one(lambda rank: rank.learner.max_logprob_gap)
-    for server, gap in await _gaps(engine, *await _probe(ranks)):
+    tokens, ours = await _probe(ranks)
+    theirs = await engine.score(tokens)
+    for server, gap in _gaps(theirs, ours):
         if not gap <= limit:
             raise RollwiseError(
                 f"{server} disagrees with the learner after a weight sync: log-probabilities "
                 f"differ by {gap:.3g} per token, and the limit is {limit:g}"
             )
+    return ours, theirs
 
 
 class ProbeWatch:
@@ -54,12 +59,10 @@ class ProbeWatch:
 
     def __init__(self, engine: VllmEngine, ranks: Ranks) -> None:
         self._engine, self._ranks = engine, ranks
-        self._before: tuple[Tensor, list[tuple[str, list[float]]]] | None = None
+        self._before: tuple[Tensor, Scored] | None = None
 
     async def check(self) -> None:
-        await check_parity(self._engine, self._ranks)
-        tokens, ours = await _probe(self._ranks)
-        theirs = await self._engine.score(tokens)
+        ours, theirs = await _check_parity(self._engine, self._ranks)
         if self._before and (ours != self._before[0]).float().mean() > 0.5:
             for (server, now), (_, before) in zip(theirs, self._before[1], strict=True):
                 if now == before:
@@ -101,6 +104,5 @@ async def _probe(ranks: Ranks) -> tuple[list[int], Tensor]:
     return (await ranks.each(score))[0]
 
 
-async def _gaps(engine: VllmEngine, tokens: list[int], expected: Tensor) -> list[tuple[str, float]]:
-    scores = await engine.score(tokens)
+def _gaps(scores: Scored, expected: Tensor) -> list[tuple[str, float]]:
     return [(name, float((torch.tensor(one) - expected).abs().mean())) for name, one in scores]

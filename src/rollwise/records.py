@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float | None]
+ENVIRONMENT = "environment"  # the name of its part of the reward
 
 
 @dataclass(frozen=True)

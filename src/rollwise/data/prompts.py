@@ -1,7 +1,6 @@
 """The rows whose prompts fit, with their token ids."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -16,7 +15,7 @@ ALWAYS_MEASURED = 20_000
 SLACK_TOKENS = 8  # where a text meets its template
 
 
-class PromptSet(Sequence[Prompt]):
+class PromptSet:
     """A prompt is encoded when it is used. At the start, only those that may be too long are.
 
     A text has no more tokens than bytes. The largest rows are measured too, to keep `longest` near
@@ -43,8 +42,9 @@ class PromptSet(Sequence[Prompt]):
     def __len__(self) -> int:
         return len(self._kept)
 
-    def __getitem__(self, index: Any) -> Any:
-        return self.take([index])[0]
+    def __iter__(self) -> Iterator[Prompt]:
+        for start in range(0, len(self), ROWS_PER_CALL):
+            yield from self.take(range(len(self))[start : start + ROWS_PER_CALL])
 
     def take(self, indices: Iterable[int]) -> list[Prompt]:
         """Encoded in one call, which the tokenizer spreads over the cores."""

@@ -13,10 +13,8 @@ import pydantic
 from rollwise import user_code
 from rollwise.episodes.calls import Call, find_calls, parse_json
 from rollwise.errors import RollwiseError
-from rollwise.records import Messages, Prompt, Sample
+from rollwise.records import ENVIRONMENT, Messages, Prompt, Sample
 from rollwise.tasks import awaited, in_thread
-
-ENVIRONMENT = "environment"  # the name of its part of the reward
 
 
 @dataclass(frozen=True)

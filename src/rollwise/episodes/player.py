@@ -14,7 +14,7 @@ from rollwise.data.rows import Row
 from rollwise.engines import Engine
 from rollwise.episodes.partners import Environment, Toolbox
 from rollwise.errors import RollwiseError
-from rollwise.records import Group, Prompt, Sample
+from rollwise.records import ENVIRONMENT, Group, Prompt, Sample
 from rollwise.tasks import gather
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ class Player:
         if first:
             group.prompt = self._with_observation(group.prompt, first)
         for sample in group.samples:
-            sample.rewards["environment"] = 0.0
+            sample.rewards[ENVIRONMENT] = 0.0
         return environments
 
     async def _in_time(self, name: str, environments: list[Environment], call: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import Self
 from rollwise.config import GradingConfig, RewardPart
 from rollwise.data.rows import Row
 from rollwise.errors import RollwiseError
-from rollwise.records import Group, Sample
+from rollwise.records import ENVIRONMENT, Group, Sample
 from rollwise.rewards.conventions import Call
 from rollwise.rewards.function import RewardFunction, Signature, Verdict
 from rollwise.rewards.pool import Pool
@@ -88,7 +88,7 @@ def _visible(sample: Sample) -> Sample:
 
 
 def _by_name(parts: Sequence[RewardPart]) -> dict[str, RewardPart]:
-    named, seen = {}, Counter(["environment"])
+    named, seen = {}, Counter([ENVIRONMENT])
     for part in parts:
         seen[part.label] += 1
         named[part.label + (f"-{seen[part.label]}" if seen[part.label] > 1 else "")] = part
