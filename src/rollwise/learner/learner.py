@@ -154,7 +154,8 @@ class Learner:
         if self.bad_steps == MAX_BAD_STEPS:
             raise RollwiseError(
                 f"the gradient was not finite for {MAX_BAD_STEPS} steps in a row, up to step "
-                f"{step}; none was applied. Try a lower optim.lr, or trainer.dtype = float32"
+                f"{step}; those updates were skipped. Try a lower optim.lr, or "
+                "trainer.dtype = float32"
             )
 
 

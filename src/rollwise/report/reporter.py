@@ -98,4 +98,6 @@ class Reporter:
                 "shows what the model wrote and was told; an example in the prompt can help.",
             )
         if not math.isfinite(metrics["grad_norm"] or 0):
-            self._terminal.notice(f"warning: step {step} was skipped: its gradient is not finite.")
+            self._terminal.notice(
+                f"warning: an update of step {step} was skipped: its gradient is not finite."
+            )
