@@ -21,6 +21,7 @@ from rollwise.records import Sample
 pytest.importorskip("triton")
 
 from rollwise.engines.embedded import fused
+from rollwise.engines.embedded.experts import mix_experts
 from rollwise.engines.embedded.paged_attention import PieceLayout, divide
 from rollwise.model.tile_attention import TileLayout
 
@@ -142,12 +143,12 @@ FAMILY = {
     "qwen3": {"hidden_size": 80},
     "qwen3_moe": {"mlp_only_layers": [0]},
 }
+EXACT = {"trainer.device": DEVICE, "trainer.dtype": "float32", "trainer.compile": False}
 
 
 def decodes_rightly(model):
     """Returns whether it was by the fused kernels."""
-    settings = {"trainer.device": DEVICE, "trainer.dtype": "float32", "trainer.compile": False}
-    engine = tiny.engine(model, settings)
+    engine = tiny.engine(model, EXACT)
     groups = tiny.generate(engine, [1, 9], samples=2, max_tokens=3)
     assert naive.gaps(model, groups).max() < 1e-4
     return bool(engine.generator._decoder.fused)
@@ -157,10 +158,10 @@ def decodes_rightly(model):
 @pytest.mark.parametrize(
     ("architecture", "own_products"),
     [pytest.param(name, True, marks=ON_GPU) for name in fused.FAMILY]
-    + [pytest.param("qwen2", False, marks=ON_GPU)],
+    + [pytest.param(name, False, marks=ON_GPU) for name in ("qwen2", "qwen3_moe")],
 )
 def test_fused_layers_decode_as_the_models_own_code(architecture, own_products, monkeypatch):
-    monkeypatch.setattr(fused, "_suits_our_product", lambda _: own_products)
+    monkeypatch.setattr(fused, "has_shared_memory", lambda *_: own_products)
     assert decodes_rightly(tiny.model(architecture, **FAMILY[architecture]))
 
 
@@ -188,3 +189,43 @@ def test_products_of_awkward_sizes_split_or_gated(rows, monkeypatch):
     assert naive.relative_error(parts.sum(0), expected) < 1e-5
     gated = torch.nn.functional.silu(expected[:, :70]) * expected[:, 70:]
     assert naive.relative_error(fused._gated_product(x, weight), gated) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("rows", "experts", "k", "width", "normalises", "dtype"),
+    [
+        pytest.param(3, 5, 2, 80, False, torch.float32, marks=ON_GPU),
+        pytest.param(90, 3, 3, 40, True, torch.float32, marks=ON_GPU),  # two rounds of visits
+        pytest.param(8, 128, 8, 2048, True, torch.bfloat16, marks=pytest.mark.gpu),
+        pytest.param(256, 16, 4, 1024, False, torch.bfloat16, marks=pytest.mark.gpu),
+    ],
+)
+def test_experts_mix_as_in_the_models_own_code(rows, experts, k, width, normalises, dtype):
+    size = {"hidden_size": width, "moe_intermediate_size": 72, "num_hidden_layers": 1}
+    routing = {"num_experts": experts, "num_experts_per_tok": k, "norm_topk_prob": normalises}
+    block = tiny.model("qwen3_moe", **size, **routing).model.layers[0].mlp.to(DEVICE, dtype)
+    hidden = torch.randn(rows, width, device=DEVICE, dtype=dtype)
+    logits = torch.rand(rows, experts, device=DEVICE).argsort() / 16  # exact, and without ties
+    slots = torch.arange(rows, device=DEVICE) - 1  # the first two rows are idle
+    counts = torch.zeros(experts, dtype=torch.int32, device=DEVICE)
+    with torch.no_grad():
+        parts, chosen = mix_experts(block, hidden, torch.stack([logits / 2] * 2), slots, counts)
+        shares, best = logits.softmax(-1).topk(k)
+        shares /= shares.sum(-1, keepdim=True) if normalises else 1
+        expected = block.experts.float()(hidden.float(), best, shares)
+    assert chosen.tolist() == best.tolist()
+    assert counts.sum() == (rows - 2) * k and not parts[:, :2].any()
+    assert naive.relative_error(parts.float().sum(0)[2:], expected[2:]) < TOLERANCE[dtype]
+
+
+@pytest.mark.usefixtures("kernels_anywhere")
+@pytest.mark.parametrize("architecture", [pytest.param("qwen3_moe", marks=ON_GPU)])
+def test_fused_experts_are_noted_for_replay(architecture, monkeypatch):
+    monkeypatch.setattr(fused, "has_shared_memory", lambda *_: True)
+    model = tiny.model(architecture, **FAMILY[architecture])
+    engine = tiny.engine(model, EXACT | {"trainer.router_replay": True})
+    (group,) = tiny.generate(engine, [5], samples=2, max_tokens=3)
+    for sample in group.samples:
+        with naive.experts_used(model) as used:
+            model(input_ids=torch.tensor([group.prompt.token_ids + sample.token_ids[:-1]]))
+        assert sample.routes[:, 1].tolist() == used[1][0].tolist()

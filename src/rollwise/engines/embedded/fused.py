@@ -13,9 +13,11 @@ from torch.nn.functional import linear
 
 from rollwise.accelerator import Accelerator
 from rollwise.engines.embedded import fused_kernels
+from rollwise.engines.embedded.experts import mix_experts, suits_our_experts
 from rollwise.engines.embedded.overlap import launch_options
 from rollwise.engines.embedded.paged_attention import PieceLayout
 from rollwise.engines.embedded.projections import joined
+from rollwise.engines.embedded.routes import RouteCache
 from rollwise.model.fit import AttentionShape
 from rollwise.model.tile_attention import has_shared_memory
 
@@ -38,23 +40,29 @@ def can_fuse(model: Any, shape: AttentionShape) -> bool:
 
 
 class FusedLayers:
-    def __init__(self, model: Any, shape: AttentionShape, accelerator: Accelerator) -> None:
+    def __init__(
+        self, model: Any, shape: AttentionShape, accelerator: Accelerator, routes: RouteCache | None
+    ) -> None:
         self._base, self._shape, self._accelerator = model.base_model, shape, accelerator
-        self._epsilon = model.config.rms_norm_eps
+        self._epsilon, self._routes = model.config.rms_norm_eps, routes
+        routers = [layer.mlp.gate for layer in self._base.layers if hasattr(layer.mlp, "experts")]
+        size = (len(self._base.layers), max((len(router.weight) for router in routers), default=0))
+        self._counts = torch.empty(size, dtype=torch.int32, device=accelerator.device)  # of visits
 
     def hidden_states(
         self, tokens: Tensor, positions: Tensor, slots: Tensor, layout: PieceLayout
     ) -> Tensor:
         inputs = map(self._accelerator.varying, (tokens, positions))
         parts, stream, cos, sin = self._accelerator.compile(_embed)(self._base, *inputs)
-        for layer, scoring in zip(self._base.layers, self._shape.scorings, strict=True):
-            attention = layer.self_attn
+        self._counts.zero_()
+        for number, layer in enumerate(self._base.layers):
+            attention, scoring = layer.self_attn, self._shape.scorings[number]
             hidden = self._add_and_norm(parts, stream, layer.input_layernorm)
             query = self._queries(attention, hidden, cos, sin, slots)
             mixed = layout.read(attention, query, scoring).flatten(1)
             parts = _product(mixed, attention.o_proj.weight)
             hidden = self._add_and_norm(parts, stream, layer.post_attention_layernorm)
-            parts = self._feed_forward(layer.mlp, hidden)
+            parts = self._feed_forward(number, layer.mlp, hidden, slots)
         return self._add_and_norm(parts, stream, self._base.norm)
 
     def _add_and_norm(self, parts: Tensor, stream: Tensor, norm: Any) -> Tensor:
@@ -85,11 +93,17 @@ class FusedLayers:
         )
         return query
 
-    def _feed_forward(self, block: Any, hidden: Tensor) -> Tensor:
-        if hasattr(block, "experts"):
+    def _feed_forward(self, layer: int, block: Any, hidden: Tensor, slots: Tensor) -> Tensor:
+        if not hasattr(block, "experts"):
+            weight, _ = joined(block.gate_proj)
+            return _product(_gated_product(hidden, weight), block.down_proj.weight)
+        if not (suits_our_experts(block, len(hidden)) and has_shared_memory(hidden, SHARED_MEMORY)):
             return self._accelerator.compile(_experts)(block, self._accelerator.varying(hidden))
-        weight, _ = joined(block.gate_proj)
-        return _product(_gated_product(hidden, weight), block.down_proj.weight)
+        logits = _product(hidden, block.gate.weight)
+        parts, chosen = mix_experts(block, hidden, logits, slots, self._counts[layer])
+        if self._routes:
+            self._routes.note(slots, layer, chosen)
+        return parts
 
 
 def _suits_our_product(x: Tensor) -> bool:

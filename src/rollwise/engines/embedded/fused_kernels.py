@@ -11,7 +11,7 @@ from rollwise.engines.embedded.overlap import await_inputs, prefetch
 
 
 @triton.jit
-def _summed(
+def summed(
     pointers: tl.tensor, valid: tl.tensor, SPLITS: tl.constexpr, stride: tl.tensor
 ) -> tl.tensor:
     total = tl.load(pointers, mask=valid, other=0.0).to(tl.float32)
@@ -23,6 +23,47 @@ def _summed(
 @triton.jit
 def _gated(gates: tl.tensor, partners: tl.tensor) -> tl.tensor:
     return gates * tl.sigmoid(gates) * partners
+
+
+@triton.jit
+def weight_block(
+    width: tl.tensor, GATED: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """This program's columns of a product, and the rows of the weight that make them."""
+    block, lanes = tl.program_id(0), tl.arange(0, COLUMNS)
+    if GATED:  # a gate and its partner take neighbouring lanes
+        columns = block * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
+        weight_rows = tl.minimum(block * (COLUMNS // 2) + lanes // 2, width - 1) + lanes % 2 * width
+    else:
+        columns = block * COLUMNS + lanes
+        weight_rows = tl.minimum(columns, width - 1)
+    return columns[None, :], weight_rows.to(tl.int64)
+
+
+@triton.jit
+def multiplied(
+    inputs: tl.tensor,
+    valid: tl.tensor,
+    weights: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    inner: tl.tensor,
+    GATED: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    """The rows that begin at `inputs`, [rows, 1], times those that begin at `weights`."""
+    # The weight comes first, where the matrix unit wants at least 64 rows.
+    total = tl.zeros([weights.shape[0], inputs.shape[0]], tl.float32)
+    for first in range(start, end, STEP):
+        at = first + tl.arange(0, STEP)[None, :]
+        weight = tl.load(weights[:, None] + at, mask=at < inner, other=0.0)
+        x = tl.load(inputs + at, mask=valid & (at < inner), other=0.0)
+        total = tl.dot(weight, tl.trans(x), total, input_precision="ieee")
+    out = tl.trans(total)
+    if GATED:
+        gates, partners = tl.split(tl.reshape(out, [out.shape[0], out.shape[1] // 2, 2]))
+        out = _gated(gates, partners)
+    return out
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -41,33 +82,18 @@ def product(
     OVERLAP: tl.constexpr,
 ) -> None:
     """x times the transposed weight. If GATED, SiLU of its first half times its second."""
-    block, split, lanes = tl.program_id(0), tl.program_id(1), tl.arange(0, COLUMNS)
-    if GATED:  # a gate and its partner take neighbouring lanes
-        columns = block * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
-        weight_rows = tl.minimum(block * (COLUMNS // 2) + lanes // 2, width - 1) + lanes % 2 * width
-    else:
-        columns = block * COLUMNS + lanes
-        weight_rows = tl.minimum(columns, width - 1)
+    split = tl.program_id(1)
+    columns, weight_rows = weight_block(width, GATED, COLUMNS)
     start, end = split * span, tl.minimum(split * span + span, inner)
-    weights = weight_ptr + weight_rows.to(tl.int64) * inner
+    weights = weight_ptr + weight_rows * inner
     if OVERLAP:
-        prefetch(weights + start, tl.zeros_like(lanes) + end - start, 2 * STEP)
+        prefetch(weights + start, tl.full([COLUMNS], end - start, tl.int32), 2 * STEP)
     await_inputs(OVERLAP)
 
-    # The weight comes first, where the matrix unit wants at least 64 rows.
-    total, row = tl.zeros([COLUMNS, ROWS], tl.float32), tl.arange(0, ROWS)[:, None]
-    for first in range(start, end, STEP):
-        at = first + tl.arange(0, STEP)[None, :]
-        weight = tl.load(weights[:, None] + at, mask=at < inner, other=0.0)
-        x = tl.load(x_ptr + row * inner + at, mask=(row < rows) & (at < inner), other=0.0)
-        total = tl.dot(weight, tl.trans(x), total, input_precision="ieee")
-    out = tl.trans(total)
-    if GATED:
-        gates, partners = tl.split(tl.reshape(out, [ROWS, COLUMNS // 2, 2]))
-        out = _gated(gates, partners)
-    targets = out_ptr + (split * rows + row) * width + columns[None, :]
-    inside = (row < rows) & (columns[None, :] < width)
-    tl.store(targets, out.to(out_ptr.dtype.element_ty), mask=inside)
+    row = tl.arange(0, ROWS)[:, None]
+    out = multiplied(x_ptr + row * inner, row < rows, weights, start, end, inner, GATED, STEP)
+    targets = out_ptr + (split * rows + row) * width + columns
+    tl.store(targets, out.to(out_ptr.dtype.element_ty), mask=(row < rows) & (columns < width))
 
 
 @triton.jit
@@ -103,7 +129,7 @@ def add_and_norm(
     places, valid = tl.program_id(0) * WIDTH + columns, columns < WIDTH
     weight = tl.load(weight_ptr + columns, mask=valid)
     await_inputs(OVERLAP)
-    stream = _summed(parts_ptr + places, valid, SPLITS, tl.num_programs(0) * WIDTH)
+    stream = summed(parts_ptr + places, valid, SPLITS, tl.num_programs(0) * WIDTH)
     stream += tl.load(stream_ptr + places, mask=valid, other=0.0)
     tl.store(stream_ptr + places, stream.to(stream_ptr.dtype.element_ty), mask=valid)
     out = stream * tl.rsqrt(tl.sum(stream * stream) / WIDTH + EPSILON) * weight
@@ -149,8 +175,8 @@ def rotate_and_cache(
     cos, sin = tl.load(cos_ptr + row * DIM + low, valid), tl.load(sin_ptr + row * DIM + low, valid)
     cached = (tl.load(slots + row) * KV_HEADS + head - HEADS) * DIM
     parts, stride = parts_ptr + (row * ALL + head) * DIM, tl.num_programs(1) * ALL * DIM
-    a += _summed(parts + low, valid, SPLITS, stride)
-    b += _summed(parts + high, valid, SPLITS, stride)
+    a += summed(parts + low, valid, SPLITS, stride)
+    b += summed(parts + high, valid, SPLITS, stride)
     if head < HEADS + KV_HEADS:
         if query_norm_ptr is not None:
             scale = tl.rsqrt(tl.sum(a * a + b * b) / DIM + EPSILON)

@@ -33,8 +33,8 @@ class GraphDecoder(Decoder):
     def prepare(self, shape: AttentionShape, pages: int, max_rows: int) -> None:
         """Compile and capture every batch size now, so that no step of the run has to."""
         self._shape = shape
-        fusable = can_fuse(self._model, shape)
-        self.fused = FusedLayers(self._model, shape, self._accelerator) if fusable else None
+        parts = (self._model, shape, self._accelerator, self._routes)
+        self.fused = FusedLayers(*parts) if can_fuse(self._model, shape) else None
         self._buckets: dict[int, _Bucket] = {}
         self._pool = torch.cuda.graph_pool_handle()
         page_list = torch.zeros(pages + 1, dtype=torch.int64, device=self._accelerator.device)

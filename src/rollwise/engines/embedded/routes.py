@@ -1,5 +1,6 @@
 """Noting the experts of each token that the engine computes, for router replay."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,11 +22,10 @@ class RouteCache:
 
     def expect(self, slots: Tensor) -> None:
         """The next forward pass is over the tokens of these slots."""
+        self._routers.listener = functools.partial(self.note, slots)
 
-        def note(layer: int, experts: Tensor) -> None:
-            self._table[slots, layer] = experts.to(torch.int16)
-
-        self._routers.listener = note
+    def note(self, slots: Tensor, layer: int, experts: Tensor) -> None:
+        self._table[slots, layer] = experts.to(torch.int16)
 
     def hand_out(self, rows: Sequence[tuple[Request, Row]]) -> None:
         """After each burst: a preempted sample is computed again, maybe with other experts."""
