@@ -227,5 +227,5 @@ def test_fused_experts_are_noted_for_replay(architecture, monkeypatch):
     (group,) = tiny.generate(engine, [5], samples=2, max_tokens=3)
     for sample in group.samples:
         with naive.experts_used(model) as used:
-            model(input_ids=torch.tensor([group.prompt.token_ids + sample.token_ids[:-1]]))
+            model(torch.tensor([group.prompt.token_ids + sample.token_ids[:-1]], device=DEVICE))
         assert sample.routes[:, 1].tolist() == used[1][0].tolist()

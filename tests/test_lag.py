@@ -43,7 +43,8 @@ def gaps_by_version(seen, group, sample):
 
 
 def test_each_token_has_the_logprob_of_the_version_it_names(run_settings, seen):
-    metrics = train(run_settings | LAGGING)
+    uneven = {"rollout.prompts": 1, "rollout.samples": 2, "rollout.max_tokens": 200}
+    metrics = train(run_settings | LAGGING | uneven)
     assert max(line["lag"] for line in metrics) == 2
     spanning = 0
     for step, (groups, _) in seen.items():
@@ -55,6 +56,11 @@ def test_each_token_has_the_logprob_of_the_version_it_names(run_settings, seen):
             assert all(gaps[version][i] < 1e-4 for i, version in enumerate(sample.versions))
             spanning += len(set(sample.versions)) > 1
     assert spanning
+
+
+def test_the_embedded_engine_begins_no_batch_while_a_finished_one_waits(run_settings):
+    even = {"rollout.max_tokens": 1, "steps": 6}
+    assert [line["lag"] for line in train(run_settings | LAGGING | even)] == [0, 1, 2] * 2
 
 
 def test_with_vllm_each_token_is_of_a_version_within_the_lag(run_settings, seen, url):

@@ -1,12 +1,13 @@
 """The only module that tells CUDA, NPU and CPU apart."""
 
+import asyncio
 import ctypes
 import dataclasses
 import importlib
 import importlib.util
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar, cast
 
@@ -19,6 +20,7 @@ from rollwise.errors import RollwiseError
 
 GIB = 2**30
 RECOMPILES = 64
+POLL_SECONDS = 0.001
 RAY_RESOURCES = {"cuda": "GPU", "npu": "NPU", "cpu": "CPU"}
 VISIBILITY = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 ASCEND_NZ = "VLLM_ASCEND_ENABLE_NZ"
@@ -117,6 +119,20 @@ class Accelerator:
         """A plain copy would wait for all the work that the device has queued."""
         tensor = torch.as_tensor(array)
         return tensor if self.is_cpu else tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def download(self, tensors: list[torch.Tensor]) -> Callable[[], Awaitable[list[torch.Tensor]]]:
+        """On CUDA, waiting for the copies is not waiting for work that was queued after them."""
+        queues = self.device.type == "cuda"
+        copies = [tensor.to("cpu", non_blocking=queues) for tensor in tensors]
+        copied = torch.cuda.current_stream().record_event() if queues else None
+
+        async def arrival() -> list[torch.Tensor]:
+            await asyncio.sleep(0)  # the rest of the run gets its turn
+            while copied and not copied.query():
+                await asyncio.sleep(POLL_SECONDS)
+            return copies
+
+        return arrival
 
     def compile(self, function: Function) -> Function:
         """`function`, compiled where that pays. Mark the sizes that vary with `varying`."""

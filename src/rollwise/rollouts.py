@@ -31,10 +31,13 @@ class Rollouts:
     async def for_step(self, step: int) -> list[Group]:
         """Call it once the engine has the weights of the step before.
 
-        That is also when the batch `max_lag` steps ahead begins, which is what bounds the lag.
+        That is also when the batch `max_lag` steps ahead may begin, which is what bounds the lag.
         A batch's prompts follow from its step alone, so a resumed run skips and repeats none.
         """
         last = min(step + self._config.rollout.max_lag, self._config.steps)
+        ready = step in self._started and self._started[step].done()
+        if ready and self._config.engine.kind == "embedded":
+            last = step  # it would only cache keys that the coming update makes useless
         for ahead in range(step + len(self._started), last + 1):
             self._started[ahead] = asyncio.create_task(self._batch(ahead))
         return await self._started.pop(step)

@@ -10,6 +10,7 @@ from rollwise.engines.embedded.requests import Request
 from rollwise.engines.embedded.scheduler import SCRATCH_PAGE
 
 Array = TypeVar("Array", np.ndarray, Tensor)
+ADVANCING = 3  # the first fields of a batch, which each step changes
 
 
 class Batch(NamedTuple, Generic[Array]):
@@ -36,11 +37,9 @@ def describe(requests: Sequence[Request], size: int) -> Batch[np.ndarray]:
         trunk_length, trunk_table = request.trunk_length, len(pages)
         pages += request.pages
         for row in request.rows:
-            made = row.sample.token_ids
-            token = made[-1] if made else request.prompt[-1]
-            remaining = request.max_tokens - len(made)
-            table, seed = len(pages), row.sample.seed
-            rows.append((token, len(made) + 1, remaining, trunk_length, table, trunk_table, seed))
+            token, remaining = (row.sample.token_ids or request.prompt)[-1], request.remaining(row)
+            length, table, seed = request.max_tokens - remaining + 1, len(pages), row.sample.seed
+            rows.append((token, length, remaining, trunk_length, table, trunk_table, seed))
             pages += row.pages
     if rows:
         integers[:, : len(rows)] = np.array(rows).T

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rollwise.accelerator import Accelerator
-from rollwise.engines.embedded.batch import Batch, describe
+from rollwise.engines.embedded.batch import ADVANCING, Batch, describe
 from rollwise.engines.embedded.cache import Caching, GatherLayout, slots_in, slots_of
 from rollwise.engines.embedded.requests import Request
 from rollwise.engines.embedded.routes import RouteCache
@@ -25,6 +25,7 @@ class Decoder:
     """Plain torch, one step at a time."""
 
     burst = 1  # steps between the host's visits
+    bursts_ahead = 0  # that the device works on during a visit
 
     def __init__(
         self,
@@ -80,7 +81,7 @@ class Decoder:
         self._expect(slots)
         logits = self._head.logits(self._last_states(batch.tokens, positions, slots, layout))
         tokens, logprobs = self._sampler(logits, batch.temperatures, batch.seeds, offsets)
-        state = [accelerator.varying(tensor) for tensor in (*batch[:3], tokens)]
+        state = [accelerator.varying(tensor) for tensor in (*batch[:ADVANCING], tokens)]
         return accelerator.compile(_advance)(self._eos, *state), logprobs
 
     def _last_states(self, tokens: Tensor, positions: Tensor, slots: Tensor, layout: Any) -> Tensor:

@@ -27,6 +27,7 @@ OBSTACLES = ("attention_bias", "mlp_bias", "quantization_config")
 FEW_ROWS, SHARED_MEMORY = 128, 200_000
 COLUMNS, STEP_BYTES, MAX_SPLITS, PROGRAMS = 64, 256, 8, 132
 GATE_BLOCK = 1024
+HEADS_AT_ONCE, ROTATE_WARPS = 8, 4
 
 
 def can_fuse(model: Any, shape: AttentionShape) -> bool:
@@ -83,12 +84,14 @@ class FusedLayers:
         parts = _product(hidden, weight)
         query = hidden.new_empty(len(hidden), shape.heads, shape.head_dim)
         norms = (getattr(attention, name, None) for name in ("q_norm", "k_norm"))
-        fused_kernels.rotate_and_cache[shape.heads + 2 * shape.kv_heads, len(hidden)](
+        blocks = triton.cdiv(shape.heads + 2 * shape.kv_heads, HEADS_AT_ONCE)
+        fused_kernels.rotate_and_cache[blocks, len(hidden)](
             *(parts, len(parts), bias, *(norm and norm.weight for norm in norms), cos, sin, slots),
             *(query, attention.paged_keys, attention.paged_values, self._epsilon),
             *(shape.heads, shape.kv_heads, shape.head_dim),
             HALF=triton.next_power_of_2(shape.head_dim // 2),
-            num_warps=1,
+            BLOCK=HEADS_AT_ONCE,
+            num_warps=ROTATE_WARPS,
             **launch_options(query),
         )
         return query

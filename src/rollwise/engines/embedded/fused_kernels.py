@@ -154,36 +154,39 @@ def rotate_and_cache(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     HALF: tl.constexpr,
+    BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Finish one head of a row's QKV product: bias, norm and rotation, where they apply.
+    """Finish BLOCK heads of a row's QKV product: bias, norm and rotation, where they apply.
 
     A head is held as its two halves, which the rotation mixes. HALF is a power of two.
     """
     ALL: tl.constexpr = HEADS + 2 * KV_HEADS
-    head, row, low = tl.program_id(0), tl.program_id(1), tl.arange(0, HALF)
-    high, valid = low + DIM // 2, low < DIM // 2
+    heads, row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.program_id(1)
+    low = tl.arange(0, HALF)[None, :]
+    high, inside = low + DIM // 2, low < DIM // 2
+    valid, is_query, is_value = inside & (heads < ALL), heads < HEADS, heads >= HEADS + KV_HEADS
     if query_norm_ptr is not None:
-        gains = query_norm_ptr if head < HEADS else key_norm_ptr
+        gains = tl.where(is_query, query_norm_ptr, key_norm_ptr)
         gain_a, gain_b = tl.load(gains + low, mask=valid), tl.load(gains + high, mask=valid)
-    a, b = tl.zeros([HALF], tl.float32), tl.zeros([HALF], tl.float32)
+    a, b = tl.zeros([BLOCK, HALF], tl.float32), tl.zeros([BLOCK, HALF], tl.float32)
     if bias_ptr is not None:
-        a += tl.load(bias_ptr + head * DIM + low, mask=valid, other=0.0)
-        b += tl.load(bias_ptr + head * DIM + high, mask=valid, other=0.0)
+        a += tl.load(bias_ptr + heads * DIM + low, mask=valid, other=0.0)
+        b += tl.load(bias_ptr + heads * DIM + high, mask=valid, other=0.0)
     await_inputs(OVERLAP)
 
-    cos, sin = tl.load(cos_ptr + row * DIM + low, valid), tl.load(sin_ptr + row * DIM + low, valid)
-    cached = (tl.load(slots + row) * KV_HEADS + head - HEADS) * DIM
-    parts, stride = parts_ptr + (row * ALL + head) * DIM, tl.num_programs(1) * ALL * DIM
+    angles = row * DIM + low
+    cos, sin = tl.load(cos_ptr + angles, mask=inside), tl.load(sin_ptr + angles, mask=inside)
+    cached = (tl.load(slots + row) * KV_HEADS + heads - HEADS) * DIM
+    parts, stride = parts_ptr + (row * ALL + heads) * DIM, tl.num_programs(1) * ALL * DIM
     a += summed(parts + low, valid, SPLITS, stride)
     b += summed(parts + high, valid, SPLITS, stride)
-    if head < HEADS + KV_HEADS:
-        if query_norm_ptr is not None:
-            scale = tl.rsqrt(tl.sum(a * a + b * b) / DIM + EPSILON)
-            a, b = a * scale * gain_a, b * scale * gain_b
-        a, b = a * cos - b * sin, b * cos + a * sin
-        target = query_ptr + (row * HEADS + head) * DIM if head < HEADS else keys_ptr + cached
-    else:
-        target = values_ptr + cached - KV_HEADS * DIM
-    tl.store(target + low, a.to(query_ptr.dtype.element_ty), mask=valid)
-    tl.store(target + high, b.to(query_ptr.dtype.element_ty), mask=valid)
+    c, d = a, b
+    if query_norm_ptr is not None:
+        scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / DIM + EPSILON)
+        c, d = a * scale * gain_a, b * scale * gain_b
+    a, b = tl.where(is_value, a, c * cos - d * sin), tl.where(is_value, b, d * cos + c * sin)
+    targets = tl.where(is_value, values_ptr + cached - KV_HEADS * DIM, keys_ptr + cached)
+    targets = tl.where(is_query, query_ptr + (row * HEADS + heads) * DIM, targets)
+    tl.store(targets + low, a.to(query_ptr.dtype.element_ty), mask=valid)
+    tl.store(targets + high, b.to(query_ptr.dtype.element_ty), mask=valid)

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollwise.engines.embedded.batch import Batch, describe
+from rollwise.engines.embedded.batch import ADVANCING, Batch, describe
 from rollwise.engines.embedded.decoder import Decoder, Draw
 from rollwise.engines.embedded.fused import FusedLayers, can_fuse
 from rollwise.engines.embedded.paged_attention import PieceLayout, divide
-from rollwise.engines.embedded.requests import Request
+from rollwise.engines.embedded.requests import Request, Row
 from rollwise.model.fit import AttentionShape
 
 SMALLEST = 8
@@ -27,7 +27,7 @@ class _Bucket:
 
 
 class GraphDecoder(Decoder):
-    burst = 16
+    burst, bursts_ahead = 16, 1
 
     @torch.no_grad()
     def prepare(self, shape: AttentionShape, pages: int, max_rows: int) -> None:
@@ -47,14 +47,20 @@ class GraphDecoder(Decoder):
             batch = Batch(*fields)
             step = functools.partial(self._step, batch, PieceLayout(batch, pieces, counts))
             self._buckets[size] = _Bucket([*batch, pieces, counts], self._captured(step))
+        self._last, self._places = self._buckets[SMALLEST], dict[Row, int]()
 
     @torch.no_grad()
     def decode(self, requests: Sequence[Request], steps: int) -> list[Draw]:
-        rows = sum(len(request.rows) for request in requests)
-        size = min(size for size in self._buckets if size >= rows)
+        rows = [row for request in requests for row in request.rows]
+        size, upload = min(s for s in self._buckets if s >= len(rows)), self._accelerator.upload
         bucket = self._buckets[size]
-        for target, array in zip(bucket.inputs, self._inputs(requests, size, steps), strict=True):
-            target[: len(array)].copy_(torch.from_numpy(array), non_blocking=True)
+        # Only the device knows how the rows of the last burst have fared. They come first.
+        places = upload(np.array([self._places[row] for row in rows if row.unread], np.int64))
+        carried = [field[places] for field in self._last.inputs[:ADVANCING]]
+        for values in (map(upload, self._inputs(requests, size, steps)), carried):
+            for target, value in zip(bucket.inputs, values, strict=False):
+                target[: len(value)] = value
+        self._last, self._places = bucket, {row: place for place, row in enumerate(rows)}
         return [bucket.step() for _ in range(steps)]
 
     def _last_states(self, tokens: Tensor, positions: Tensor, slots: Tensor, layout: Any) -> Tensor:
@@ -92,6 +98,6 @@ def _waits_for_host(step: Callable[[], Draw]) -> bool:
 
 
 def _batch_sizes(max_rows: int) -> list[int]:
-    """8, 16, 32, 48, 64, 96, 128, ... and `max_rows`."""
-    steps = (size << shift for shift in range(16) for size in (32, 48))
+    """8, 16, 32, 48, 64, 96, then 128, 160, 192, 224 and their doubles, and `max_rows`."""
+    steps = (32, 48, 64, 96, *(size << shift for shift in range(8) for size in range(128, 256, 32)))
     return [size for size in (SMALLEST, 16, *steps) if size < max_rows] + [max(SMALLEST, max_rows)]

@@ -1,7 +1,8 @@
 """The fast path's generator: the scheduler and the decoder, working in turns."""
 
-import asyncio
-from typing import Any
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,7 +12,7 @@ from rollwise.engines.embedded.cache import attach_cache, page_bytes
 from rollwise.engines.embedded.decoder import IDLE, Decoder
 from rollwise.engines.embedded.endings import Endings
 from rollwise.engines.embedded.projections import Projections
-from rollwise.engines.embedded.requests import Request
+from rollwise.engines.embedded.requests import Request, Row
 from rollwise.engines.embedded.routes import RouteCache
 from rollwise.engines.embedded.sampler import Sampler
 from rollwise.engines.embedded.scheduler import Scheduler, pages_for
@@ -25,6 +26,11 @@ DEFAULT_SHARE = 0.5  # of the memory that is free once the weights and the optim
 MIN_ROWS, MAX_ROWS = 64, 1024
 
 
+class _Burst(NamedTuple):
+    rows: list[tuple[Request, Row]]
+    draws: Callable[[], Awaitable[list[torch.Tensor]]]  # tokens and log-probabilities, by row
+
+
 class PagedGenerator:
     def __init__(
         self,
@@ -36,7 +42,8 @@ class PagedGenerator:
         accelerator: Accelerator,
         longest_prompt: int,
     ) -> None:
-        self._endings, self._cached_version = endings, 0
+        self._endings, self._accelerator, self._cached_version = endings, accelerator, 0
+        self._unread: deque[_Burst] = deque()
         use_our_attention(model)
         self.projections = Projections(model, accelerator)
         install_runners(model, accelerator)
@@ -63,26 +70,48 @@ class PagedGenerator:
         self.scheduler.waiting.append(request)
 
     async def advance(self, version: int) -> list[Request]:
-        """Run one burst of steps, and return the requests that are over."""
-        scheduler, decoder = self.scheduler, self._decoder
-        if cancelled := scheduler.retire():
+        """Start a burst of steps, read an earlier one, and return the requests that are over."""
+        if cancelled := self.scheduler.retire():
             return cancelled
+        if not self._unread or self._can_run_ahead(version):
+            self._unread.append(self._start(version))
+            if len(self._unread) <= self._decoder.bursts_ahead:
+                return []
+        await self._read(self._unread.popleft())
+        return self.scheduler.retire()
+
+    def _can_run_ahead(self, version: int) -> bool:
+        """Not if a request would be preempted, which needs all its tokens on the host."""
+        scheduler = self.scheduler
+        goes_on = any(r.remaining(row) for r in scheduler.running for row in r.rows)
+        unchanged = version == self._cached_version
+        return goes_on and unchanged and scheduler.has_room(self._decoder.burst)
+
+    def _start(self, version: int) -> _Burst:
+        scheduler, decoder = self.scheduler, self._decoder
         if version != self._cached_version:  # or new weights would read the old ones' keys
             self._cached_version = version
             while scheduler.running:
                 scheduler.preempt()
         decoder.prefill(scheduler.schedule(decoder.burst))
         rows = [(request, row) for request in scheduler.running for row in request.rows]
-        most = max(request.max_tokens - len(row.sample.token_ids) for request, row in rows)
-        draws = decoder.decode(scheduler.running, min(decoder.burst, most))
-        await asyncio.sleep(0)  # the rest of the run gets its turn while the device works
-        tokens, logprobs = (torch.stack(column, 1).tolist() for column in zip(*draws, strict=True))
-        for (request, row), ids, values in zip(rows, tokens, logprobs, strict=False):
-            count = len(ids) - ids.count(IDLE)
-            request.record(row, ids[:count], values[:count], version, self._endings)
-        if self._routes:
+        steps = min(decoder.burst, max(request.remaining(row) for request, row in rows))
+        draws = zip(*decoder.decode(scheduler.running, steps), strict=True)
+        for _, row in rows:
+            row.unread += steps
+        return _Burst(rows, self._accelerator.download([torch.stack(each, 1) for each in draws]))
+
+    async def _read(self, burst: _Burst) -> None:
+        tokens, logprobs = (column.tolist() for column in await burst.draws())
+        for (request, row), ids, values in zip(burst.rows, tokens, logprobs, strict=False):
+            row.unread -= len(ids)
+            if row.pages:  # or it has been retired since the burst began
+                count = len(ids) - ids.count(IDLE)
+                request.record(
+                    row, ids[:count], values[:count], self._cached_version, self._endings
+                )
+        if self._routes and (rows := [(request, row) for request, row in burst.rows if row.pages]):
             self._routes.hand_out(rows)
-        return scheduler.retire()
 
 
 def _cache_pages(

@@ -21,6 +21,7 @@ PARTIALS = 16  # per row: at most half for its trunk, and half for its own part
 PROGRAMS = 512  # splitting beyond about this many gains nothing
 MIN_PIECE_PAGES = 2
 STEP, WARPS, STAGES = 64, 4, 3
+MERGED_HEADS = 4
 
 
 def max_pieces(rows: int, shape: AttentionShape) -> int:
@@ -118,9 +119,9 @@ def _attend(
         **launch_options(query),
     )
     out = torch.empty_like(query)
-    paged_kernels.merge[(rows * heads,)](
-        *(partials, lse, out, counts, heads, dim, constants["WIDTH"], PARTIALS),
-        num_warps=1,
+    paged_kernels.merge[triton.cdiv(heads, MERGED_HEADS), rows](
+        *(partials, lse, out, counts, heads, dim, constants["WIDTH"], PARTIALS, MERGED_HEADS),
+        num_warps=MERGED_HEADS,
         **launch_options(query),
     )
     return out

@@ -93,15 +93,18 @@ def merge(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     PARTIALS: tl.constexpr,
+    BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    target = tl.program_id(0)  # a row's head
-    partials = target * PARTIALS + tl.arange(0, PARTIALS)
-    valid = tl.arange(0, PARTIALS) < tl.load(counts + target // HEADS)
+    """For BLOCK heads of a row. Tensors here are [partials, heads, numbers]."""
+    row, heads = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :, None]
+    nths, dims = tl.arange(0, PARTIALS)[:, None, None], tl.arange(0, WIDTH)[None, None, :]
+    targets, valid = row * HEADS + heads, (nths < tl.load(counts + row)) & (heads < HEADS)
+    partials = targets * PARTIALS + nths
     await_inputs(OVERLAP)
     lse = tl.load(partial_lse_ptr + partials, mask=valid, other=-1e30)
-    values = load_rows(partial_ptr, partials, valid, DIM, WIDTH)
-    weights = tl.exp2(lse - tl.max(lse, 0))
-    out = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
-    dims = tl.arange(0, WIDTH)
-    tl.store(out_ptr + target * DIM + dims, out.to(out_ptr.dtype.element_ty), mask=dims < DIM)
+    values = tl.load(partial_ptr + partials * DIM + dims, mask=valid & (dims < DIM), other=0.0)
+    weights = tl.exp2(lse - tl.max(lse, 0, keep_dims=True))
+    out = tl.sum(values * weights, 0, keep_dims=True) / tl.sum(weights, 0, keep_dims=True)
+    inside = (heads < HEADS) & (dims < DIM)
+    tl.store(out_ptr + targets * DIM + dims, out.to(out_ptr.dtype.element_ty), mask=inside)

@@ -14,6 +14,7 @@ class Row:
 
     sample: Sample
     pages: list[int] = field(default_factory=list)
+    unread: int = 0  # steps that the device was given, and whose tokens the host has not seen
 
 
 @dataclass(eq=False)
@@ -31,6 +32,10 @@ class Request:
     def trunk_length(self) -> int:
         """The prompt's last token is each row's first input, so it is not shared."""
         return len(self.prompt) - 1
+
+    def remaining(self, row: Row) -> int:
+        """The tokens that it may still sample, if none of the unread ones ends it."""
+        return max(0, self.max_tokens - len(row.sample.token_ids) - row.unread)
 
     def record(
         self, row: Row, tokens: list[int], logprobs: list[float], version: int, endings: Endings

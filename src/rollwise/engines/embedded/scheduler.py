@@ -27,9 +27,12 @@ class Scheduler:
         fitting = (self.capacity - pages_for(prompt_length - 1)) // pages_for(max_tokens)
         return min(fitting, self.max_rows)
 
+    def has_room(self, steps: int) -> bool:
+        return sum(self._missing(request, steps) for request in self.running) <= len(self.free)
+
     def schedule(self, steps: int) -> list[Request]:
         """Give the running requests room for `steps` more tokens; return those that just began."""
-        while sum(self._missing(request, steps) for request in self.running) > len(self.free):
+        while not self.has_room(steps):
             self.preempt()
         for request in self.running:
             self._grow(request, steps)
@@ -72,7 +75,7 @@ class Scheduler:
 
     def _needs(self, request: Request, steps: int) -> list[tuple[Request | Row, int]]:
         def row_pages(row: Row) -> int:
-            return pages_for(min(len(row.sample.token_ids) + steps, request.max_tokens))
+            return pages_for(request.max_tokens - max(0, request.remaining(row) - steps))
 
         trunk = (request, pages_for(request.trunk_length))
         return [trunk, *((row, row_pages(row)) for row in request.rows)]
