@@ -179,9 +179,9 @@ def test_other_layers_are_left_to_the_models_own_code(architecture, changes):
     assert not decodes_rightly(tiny.model(architecture, **changes))
 
 
-@pytest.mark.parametrize("rows", [pytest.param(n, marks=ON_GPU) for n in (3, 40)])
+@pytest.mark.parametrize("rows", [pytest.param(n, marks=ON_GPU) for n in (3, 40, 70)])
 def test_products_of_awkward_sizes_split_or_gated(rows, monkeypatch):
-    monkeypatch.setattr(fused, "_suits_our_product", lambda _: True)
+    monkeypatch.setattr(fused, "_suits_our_product", lambda *_: True)
     torch.manual_seed(0)
     x, weight = torch.randn(rows, 300, device=DEVICE), torch.randn(140, 300, device=DEVICE) / 17
     expected, parts = x.double() @ weight.double().T, fused._product(x, weight)

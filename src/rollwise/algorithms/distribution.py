@@ -1,10 +1,13 @@
 """The distribution that is sampled and scored. Engine and learner both take it from here."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+
+LOG2_E = math.log2(math.e)  # on a GPU, `exp2` is one instruction and `exp` is several
 
 
 @dataclass(frozen=True)
@@ -54,12 +57,13 @@ def score_tokens(
     The sampled token is kept even below the floor, where rounding may have put it.
     """
     # A mask, unlike `gather`, lets a compiler fuse the whole backward pass into one kernel.
-    chosen = torch.arange(logits.shape[-1], device=logits.device) == tokens[:, None]
-    scaled = logits.float() / temperature
+    ids = torch.arange(logits.shape[-1], dtype=torch.int32, device=logits.device)
+    chosen, scaled = ids == tokens[:, None].int(), logits.float() / temperature
     kept = scaled if floor is None else scaled.masked_fill((logits < floor) & ~chosen, -torch.inf)
-    normaliser = kept.logsumexp(-1)
-    logprobs = torch.where(chosen, scaled, 0.0).sum(-1) - normaliser
+    # All three sums need only the peak, so they take one pass over the logits.
+    below = kept - kept.detach().amax(-1, keepdim=True)
+    odds = (below * LOG2_E).exp2()
+    total = odds.sum(-1)
     with torch.set_grad_enabled(entropy_gradient):
-        surprise = (normaliser[:, None] - kept).clamp(max=1e4)  # 0 * inf would be NaN
-        entropy = ((-surprise).exp() * surprise).sum(-1)
-    return logprobs, entropy
+        entropy = total.log() - (odds * below.clamp(min=-1e4)).sum(-1) / total  # 0 * inf is NaN
+    return torch.where(chosen, below, 0.0).sum(-1) - total.log(), entropy

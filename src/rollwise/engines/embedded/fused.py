@@ -4,6 +4,7 @@ Compiled, the model's own code takes fifteen that cannot overlap, and with few r
 number that sets the time. Prefill, training and all other models run the model's own code.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -23,11 +24,11 @@ from rollwise.model.tile_attention import has_shared_memory
 
 FAMILY = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 OBSTACLES = ("attention_bias", "mlp_bias", "quantization_config")
-# Tuned on an H200. With more rows, or on a GPU with less shared memory, cuBLAS does the products.
-FEW_ROWS, SHARED_MEMORY = 128, 200_000
-COLUMNS, STEP_BYTES, MAX_SPLITS, PROGRAMS = 64, 256, 8, 132
-GATE_BLOCK = 1024
-HEADS_AT_ONCE, ROTATE_WARPS = 8, 4
+# Tuned on an H200. With more work, or on a GPU with less shared memory, cuBLAS does the products.
+SHARED_MEMORY, PROGRAMS = 200_000, 132
+ROWS, COLUMNS, STEP_BYTES, MAX_SPLITS = 64, 64, 256, 8  # of one program
+MAX_ROWS, MAX_WEIGHTS = 256, 5_000_000  # with more weights, half as many rows
+GATE_BLOCK, HEADS_AT_ONCE = 1024, 8
 
 
 def can_fuse(model: Any, shape: AttentionShape) -> bool:
@@ -91,7 +92,7 @@ class FusedLayers:
             *(shape.heads, shape.kv_heads, shape.head_dim),
             HALF=triton.next_power_of_2(shape.head_dim // 2),
             BLOCK=HEADS_AT_ONCE,
-            num_warps=ROTATE_WARPS,
+            num_warps=4,
             **launch_options(query),
         )
         return query
@@ -109,31 +110,38 @@ class FusedLayers:
         return parts
 
 
-def _suits_our_product(x: Tensor) -> bool:
-    return len(x) <= FEW_ROWS and has_shared_memory(x, SHARED_MEMORY)
+def _tiles(x: Tensor, weight: Tensor) -> tuple[int, int]:
+    return triton.cdiv(len(weight), COLUMNS), triton.cdiv(len(x), ROWS)
+
+
+def _suits_our_product(x: Tensor, weight: Tensor) -> bool:
+    most = MAX_ROWS if weight.numel() <= MAX_WEIGHTS else MAX_ROWS // 2
+    in_one_wave = len(x) <= most and math.prod(_tiles(x, weight)) <= PROGRAMS
+    return (len(x) <= ROWS or in_one_wave) and has_shared_memory(x, SHARED_MEMORY)
 
 
 def _product(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
     """Partial sums of `linear(x, weight)`."""
-    if not _suits_our_product(x):
+    if not _suits_our_product(x, weight):
         return linear(x, weight)[None]
-    (rows, inner), blocks = x.shape, triton.cdiv(len(weight), COLUMNS)
-    height, step = max(16, triton.next_power_of_2(rows)), STEP_BYTES // x.element_size()
-    wanted = 1 if gated else min(MAX_SPLITS, max(1, PROGRAMS // blocks))
+    (rows, inner), (across, down) = x.shape, _tiles(x, weight)
+    height, step = min(ROWS, max(16, triton.next_power_of_2(rows))), STEP_BYTES // x.element_size()
+    wanted = 1 if gated else min(MAX_SPLITS, max(1, PROGRAMS // (across * down)))
     span = triton.cdiv(triton.cdiv(inner, step), wanted) * step
     splits, width = triton.cdiv(inner, span), len(weight) // (1 + gated)
     out = x.new_empty((splits, rows, width), dtype=x.dtype if splits == 1 else torch.float32)
-    fused_kernels.product[blocks, splits](
+    # With over half of the shared memory, no two programs crowd onto one multiprocessor.
+    alone, paired = {16: (6, 5), 32: (5, 4), 64: (4, 3)}[height]
+    fused_kernels.product[across, splits, down](
         *(x, weight, out, rows, width, inner, span, gated, height, COLUMNS, step),
-        # Over half of the shared memory, so that no two programs crowd onto one multiprocessor.
-        num_stages={16: 6, 32: 5}.get(height, 4),
+        num_stages=paired if PROGRAMS < across <= 2 * PROGRAMS else alone,
         **launch_options(x),
     )
     return out
 
 
 def _gated_product(x: Tensor, weight: Tensor) -> Tensor:
-    if _suits_our_product(x):
+    if _suits_our_product(x, weight):
         return _product(x, weight, gated=True)[0]
     out = x.new_empty(len(x), width := len(weight) // 2)
     fused_kernels.gate[len(x), triton.cdiv(width, GATE_BLOCK)](

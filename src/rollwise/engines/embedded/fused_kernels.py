@@ -90,7 +90,7 @@ def product(
         prefetch(weights + start, tl.full([COLUMNS], end - start, tl.int32), 2 * STEP)
     await_inputs(OVERLAP)
 
-    row = tl.arange(0, ROWS)[:, None]
+    row = tl.program_id(2) * ROWS + tl.arange(0, ROWS)[:, None]
     out = multiplied(x_ptr + row * inner, row < rows, weights, start, end, inner, GATED, STEP)
     targets = out_ptr + (split * rows + row) * width + columns
     tl.store(targets, out.to(out_ptr.dtype.element_ty), mask=(row < rows) & (columns < width))

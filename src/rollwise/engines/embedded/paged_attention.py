@@ -18,9 +18,8 @@ from rollwise.model.fit import AttentionShape
 from rollwise.model.tile_attention import has_room_for_large_blocks, kernel_constants
 
 PARTIALS = 16  # per row: at most half for its trunk, and half for its own part
-PROGRAMS = 512  # splitting beyond about this many gains nothing
+PROGRAMS = 1056  # splitting beyond about this many gains nothing
 MIN_PIECE_PAGES = 2
-STEP, WARPS, STAGES = 64, 4, 3
 MERGED_HEADS = 4
 
 
@@ -88,6 +87,15 @@ def _lanes(sharing: int) -> int:
     return max(16 if sharing <= 2 else 32, triton.next_power_of_2(sharing))
 
 
+def _program_size(query: Tensor, lanes: int) -> tuple[int, int, int]:
+    """Keys at a time, warps and stages, tuned on an H200. Many rows suit small programs."""
+    if not has_room_for_large_blocks(query):
+        return 32, 4, 1
+    if len(query) <= 64 or lanes > 16:
+        return 64, 4, 2
+    return 32, 2, 2 if len(query) <= 256 else 5
+
+
 @torch.library.custom_op("rollwise::paged_attention", mutates_args=())
 def _attend(
     query: Tensor,
@@ -106,16 +114,17 @@ def _attend(
     constants = kernel_constants(query, keys, Scoring(scale, window, softcap))
     partials = query.new_empty((rows, heads, PARTIALS, dim), dtype=torch.float32)
     lse = query.new_empty((rows, heads, PARTIALS), dtype=torch.float32)
-    roomy = has_room_for_large_blocks(query)
+    lanes = _lanes(heads // keys.shape[1])
+    step, warps, stages = _program_size(query, lanes)
     paged_kernels.attend_piece[keys.shape[1], len(pieces)](
         *(query, keys, values, partials, lse, pieces, pages, lengths, trunk_lengths),
         **constants,
         PARTIALS=PARTIALS,
         PAGE=PAGE,
-        BLOCK=_lanes(heads // keys.shape[1]),
-        STEP=STEP if roomy else 32,
-        num_warps=WARPS,
-        num_stages=STAGES if roomy else 1,
+        BLOCK=lanes,
+        STEP=step,
+        num_warps=warps,
+        num_stages=stages,
         **launch_options(query),
     )
     out = torch.empty_like(query)

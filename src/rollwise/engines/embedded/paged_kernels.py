@@ -96,15 +96,17 @@ def merge(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """For BLOCK heads of a row. Tensors here are [partials, heads, numbers]."""
-    row, heads = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :, None]
-    nths, dims = tl.arange(0, PARTIALS)[:, None, None], tl.arange(0, WIDTH)[None, None, :]
-    targets, valid = row * HEADS + heads, (nths < tl.load(counts + row)) & (heads < HEADS)
-    partials = targets * PARTIALS + nths
+    row, heads = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    targets, live, count = row * HEADS + heads, heads < HEADS, tl.load(counts + row)
     await_inputs(OVERLAP)
-    lse = tl.load(partial_lse_ptr + partials, mask=valid, other=-1e30)
-    values = tl.load(partial_ptr + partials * DIM + dims, mask=valid & (dims < DIM), other=0.0)
-    weights = tl.exp2(lse - tl.max(lse, 0, keep_dims=True))
-    out = tl.sum(values * weights, 0, keep_dims=True) / tl.sum(weights, 0, keep_dims=True)
-    inside = (heads < HEADS) & (dims < DIM)
-    tl.store(out_ptr + targets * DIM + dims, out.to(out_ptr.dtype.element_ty), mask=inside)
+    summed = tl.zeros([BLOCK, WIDTH], tl.float32)
+    peak, total = tl.full([BLOCK], -1e30, tl.float32), tl.zeros([BLOCK], tl.float32)
+    for nth in tl.static_range(PARTIALS):  # unrolled, so that all loads are under way at once
+        partials, valid = targets * PARTIALS + nth, live & (nth < tl.full([BLOCK], count, tl.int32))
+        lse = tl.load(partial_lse_ptr + partials, mask=valid, other=-1e30)
+        values = load_rows(partial_ptr, partials, valid, DIM, WIDTH)
+        new_peak = tl.maximum(peak, lse)
+        shrink, weight = tl.exp2(peak - new_peak), tl.exp2(lse - new_peak)
+        summed = summed * shrink[:, None] + values * weight[:, None]
+        peak, total = new_peak, total * shrink + weight
+    store_rows(out_ptr, targets, live, summed / total[:, None], DIM, WIDTH)

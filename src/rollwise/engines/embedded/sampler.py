@@ -6,9 +6,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rollwise.accelerator import Accelerator
-from rollwise.algorithms.distribution import Cut
+from rollwise.algorithms.distribution import LOG2_E, Cut
 
 BLOCK = 1024
+_RUN = 128  # divides most vocabularies, and padded logits are read at a third of the speed
 _MAX_BLOCKS = 4096
 _LOW_BITS = 0xFFFFFFFF
 _GREEDY_TEMPERATURE = 1.0  # greedy tokens are reported with their plain log-probability
@@ -45,18 +46,17 @@ def _draw(
     That reads the logits once, and needs noise for a block's worth of them, not for all.
     """
     greedy = (temperatures == 0)[:, None]
-    divisor = torch.where(greedy, _GREEDY_TEMPERATURE, temperatures[:, None])
+    scale = 1 / torch.where(greedy, _GREEDY_TEMPERATURE, temperatures[:, None])
 
     def scaled(values: Tensor) -> Tensor:
         kept = values if floor is None else values.masked_fill(values < floor, -torch.inf)
-        return kept.float() / divisor
+        return kept.float() * scale
 
-    vocabulary = logits.shape[1]
-    blocks = pad(scaled(logits), (0, -vocabulary % BLOCK), value=-torch.inf).unflatten(
-        1, (-1, BLOCK)
-    )
-    peaks = blocks.amax(-1).clamp(min=-1e30)
-    masses = peaks + (blocks - peaks[..., None]).exp().sum(-1).log()
+    vocabulary, runs = logits.shape[1], _in_runs(scaled(logits), _RUN)
+    peaks = runs.amax(-1).clamp(min=-1e30)
+    masses = peaks + ((runs - peaks[..., None]) * LOG2_E).exp2().sum(-1).log()
+    peaks = _in_runs(peaks, BLOCK // _RUN).amax(-1)
+    masses = _in_runs(masses, BLOCK // _RUN).logsumexp(-1)
 
     key = _mix(_mix(_mix(seeds & _LOW_BITS) ^ (seeds >> 32)) ^ _mix(places))[:, None]
     noise = _gumbel(key ^ salts[BLOCK : BLOCK + masses.shape[1]])
@@ -67,6 +67,12 @@ def _draw(
     choice = torch.where(greedy, inside, inside + _gumbel(key ^ salts[:BLOCK])).argmax(-1, True)
     tokens = (block * BLOCK + choice).clamp(max=vocabulary - 1)
     return tokens[:, 0], scaled(logits.gather(1, tokens))[:, 0] - masses.logsumexp(-1)
+
+
+def _in_runs(values: Tensor, length: int) -> Tensor:
+    if missing := -values.shape[1] % length:
+        values = pad(values, (0, missing), value=-torch.inf)
+    return values.unflatten(1, (-1, length))
 
 
 def _mix(x: Tensor) -> Tensor:
