@@ -51,8 +51,8 @@ def _sum(
     """`Tensor.sum`, where `dim` starts with the leading dimensions."""
     leading = _leading(values)
     rows = values.flatten(0, leading - 1).flatten(1)
-    # With a single row of ones, cuBLAS would not use the matrix unit.
-    sums = (rows.new_ones(16, rows.shape[0]) @ rows)[0]
+    # cuBLAS is fast only with several rows of ones, and with a stride that is not the tokens'.
+    sums = (rows.new_ones(rows.shape[0], 16).T @ rows)[0]
     return sums.view((1,) * leading + values.shape[leading:]).sum(dim, keepdim, dtype=dtype)
 
 

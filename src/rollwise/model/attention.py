@@ -140,7 +140,7 @@ def _attend(
     if attention_mask is not None:
         raise NotImplementedError("a mask of the model's own")
     scoring = Scoring(scaling or query.shape[-1] ** -0.5, sliding_window or 0, softcap or 0.0)
-    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     return layout.attend(module, query, key, value, scoring)[None], None
 
 
