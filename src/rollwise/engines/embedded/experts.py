@@ -10,7 +10,7 @@ from rollwise.engines.embedded import expert_kernels
 from rollwise.engines.embedded.overlap import launch_options
 
 COLUMNS, STEP_BYTES, WARP = 64, 256, 32
-FEW_VISITS = 128  # per expert, on average; with more, torch's grouped product is the faster
+FEW_VISITS = 128  # per expert, on average; beyond it, tiles this small would be the limit
 
 
 def suits_our_experts(block: Any, rows: int) -> bool:

@@ -1,4 +1,4 @@
-"""A decode step of the Llama family on CUDA, in nine kernels a layer.
+"""A decode step of the Llama family on CUDA, in nine kernels a layer, or eleven with experts.
 
 Compiled, the model's own code takes fifteen that cannot overlap, and with few rows it is their
 number that sets the time. Prefill, training and all other models run the model's own code.

@@ -77,7 +77,7 @@ class PagedGenerator:
             self._unread.append(self._start(version))
             if len(self._unread) <= self._decoder.bursts_ahead:
                 return []
-        await self._read(self._unread.popleft())
+        await self._read(self._unread.popleft(), self._cached_version)
         return self.scheduler.retire()
 
     def _can_run_ahead(self, version: int) -> bool:
@@ -101,15 +101,13 @@ class PagedGenerator:
             row.unread += steps
         return _Burst(rows, self._accelerator.download([torch.stack(each, 1) for each in draws]))
 
-    async def _read(self, burst: _Burst) -> None:
+    async def _read(self, burst: _Burst, version: int) -> None:
         tokens, logprobs = (column.tolist() for column in await burst.draws())
         for (request, row), ids, values in zip(burst.rows, tokens, logprobs, strict=False):
             row.unread -= len(ids)
             if row.pages:  # or it has been retired since the burst began
                 count = len(ids) - ids.count(IDLE)
-                request.record(
-                    row, ids[:count], values[:count], self._cached_version, self._endings
-                )
+                request.record(row, ids[:count], values[:count], version, self._endings)
         if self._routes and (rows := [(request, row) for request, row in burst.rows if row.pages]):
             self._routes.hand_out(rows)
 
