@@ -122,15 +122,16 @@ class Accelerator:
 
     def download(self, tensors: list[torch.Tensor]) -> Callable[[], Awaitable[list[torch.Tensor]]]:
         """On CUDA, waiting for the copies is not waiting for work that was queued after them."""
-        queues = self.device.type == "cuda"
-        copies = [tensor.to("cpu", non_blocking=queues) for tensor in tensors]
-        copied = torch.cuda.current_stream().record_event() if queues else None
+        copied = None
+        if self.device.type == "cuda":
+            tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+            copied = torch.cuda.current_stream().record_event()
 
         async def arrival() -> list[torch.Tensor]:
             await asyncio.sleep(0)  # the rest of the run gets its turn
             while copied and not copied.query():
                 await asyncio.sleep(POLL_SECONDS)
-            return copies
+            return [tensor.cpu() for tensor in tensors]
 
         return arrival
 

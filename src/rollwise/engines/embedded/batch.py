@@ -38,7 +38,7 @@ def describe(requests: Sequence[Request], size: int) -> Batch[np.ndarray]:
         pages += request.pages
         for row in request.rows:
             token, remaining = (row.sample.token_ids or request.prompt)[-1], request.remaining(row)
-            length, table, seed = request.max_tokens - remaining + 1, len(pages), row.sample.seed
+            length, table, seed = request.length(row) + 1, len(pages), row.sample.seed
             rows.append((token, length, remaining, trunk_length, table, trunk_table, seed))
             pages += row.pages
     if rows:

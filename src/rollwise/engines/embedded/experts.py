@@ -7,9 +7,10 @@ import triton
 from torch import Tensor
 
 from rollwise.engines.embedded import expert_kernels
+from rollwise.engines.embedded.fused_kernels import TILE_COLUMNS, TILE_ROWS, tile_for
 from rollwise.engines.embedded.overlap import launch_options
 
-COLUMNS, STEP_BYTES, WARP = 64, 256, 32
+WARP = 32
 FEW_VISITS = 128  # per expert, on average; beyond it, tiles this small would be the limit
 
 
@@ -38,12 +39,12 @@ def mix_experts(
         num_warps=1,
         **launch_options(out),
     )
-    height = min(64, max(16, triton.next_power_of_2(2 * _mean_visits(block, rows))))
+    height, step = tile_for(2 * _mean_visits(block, rows), hidden)
     for x, weights, target in ((hidden, first, middle), (middle, second, out)):
-        expert_kernels.product[triton.cdiv(weights.shape[1], COLUMNS), experts](
+        expert_kernels.product[triton.cdiv(weights.shape[1], TILE_COLUMNS), experts](
             *(x, weights, target, shares, counts, visits, rows, target.shape[-1], x.shape[-1]),
-            *(weights is first, height, COLUMNS, STEP_BYTES // x.element_size()),
-            num_stages=3 if height == 64 else 4,  # so that two programs share a multiprocessor
+            *(weights is first, height, TILE_COLUMNS, step),
+            num_stages=3 if height == TILE_ROWS else 4,  # two programs share a multiprocessor
             **launch_options(out),
         )
     return out, chosen

@@ -15,6 +15,7 @@ from torch.nn.functional import linear
 from rollwise.accelerator import Accelerator
 from rollwise.engines.embedded import fused_kernels
 from rollwise.engines.embedded.experts import mix_experts, suits_our_experts
+from rollwise.engines.embedded.fused_kernels import TILE_COLUMNS, TILE_ROWS, tile_for
 from rollwise.engines.embedded.overlap import launch_options
 from rollwise.engines.embedded.paged_attention import PieceLayout
 from rollwise.engines.embedded.projections import joined
@@ -25,8 +26,7 @@ from rollwise.model.tile_attention import has_shared_memory
 FAMILY = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 OBSTACLES = ("attention_bias", "mlp_bias", "quantization_config")
 # Tuned on an H200. With more work, or on a GPU with less shared memory, cuBLAS does the products.
-SHARED_MEMORY, PROGRAMS = 200_000, 132
-ROWS, COLUMNS, STEP_BYTES, MAX_SPLITS = 64, 64, 256, 8  # of one program
+SHARED_MEMORY, PROGRAMS, MAX_SPLITS = 200_000, 132, 8
 MAX_ROWS, MAX_WEIGHTS = 256, 5_000_000  # with more weights, half as many rows
 GATE_BLOCK, HEADS_AT_ONCE = 1024, 8
 
@@ -111,13 +111,13 @@ class FusedLayers:
 
 
 def _tiles(x: Tensor, weight: Tensor) -> tuple[int, int]:
-    return triton.cdiv(len(weight), COLUMNS), triton.cdiv(len(x), ROWS)
+    return triton.cdiv(len(weight), TILE_COLUMNS), triton.cdiv(len(x), TILE_ROWS)
 
 
 def _suits_our_product(x: Tensor, weight: Tensor) -> bool:
     most = MAX_ROWS if weight.numel() <= MAX_WEIGHTS else MAX_ROWS // 2
     in_one_wave = len(x) <= most and math.prod(_tiles(x, weight)) <= PROGRAMS
-    return (len(x) <= ROWS or in_one_wave) and has_shared_memory(x, SHARED_MEMORY)
+    return (len(x) <= TILE_ROWS or in_one_wave) and has_shared_memory(x, SHARED_MEMORY)
 
 
 def _product(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
@@ -125,7 +125,7 @@ def _product(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
     if not _suits_our_product(x, weight):
         return linear(x, weight)[None]
     (rows, inner), (across, down) = x.shape, _tiles(x, weight)
-    height, step = min(ROWS, max(16, triton.next_power_of_2(rows))), STEP_BYTES // x.element_size()
+    height, step = tile_for(rows, x)
     wanted = 1 if gated else min(MAX_SPLITS, max(1, PROGRAMS // (across * down)))
     span = triton.cdiv(triton.cdiv(inner, step), wanted) * step
     splits, width = triton.cdiv(inner, span), len(weight) // (1 + gated)
@@ -133,7 +133,7 @@ def _product(x: Tensor, weight: Tensor, gated: bool = False) -> Tensor:
     # With over half of the shared memory, no two programs crowd onto one multiprocessor.
     alone, paired = {16: (6, 5), 32: (5, 4), 64: (4, 3)}[height]
     fused_kernels.product[across, splits, down](
-        *(x, weight, out, rows, width, inner, span, gated, height, COLUMNS, step),
+        *(x, weight, out, rows, width, inner, span, gated, height, TILE_COLUMNS, step),
         num_stages=paired if PROGRAMS < across <= 2 * PROGRAMS else alone,
         **launch_options(x),
     )

@@ -6,8 +6,16 @@ partial sums, [splits, rows, width], which the next kernel adds up as it reads t
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from rollwise.engines.embedded.overlap import await_inputs, prefetch
+
+TILE_ROWS, TILE_COLUMNS, STEP_BYTES = 64, 64, 256  # of one program's product, tuned on an H200
+
+
+def tile_for(rows: int, x: Tensor) -> tuple[int, int]:
+    """The rows that a program multiplies at once, and its step along the inner dimension."""
+    return min(TILE_ROWS, max(16, triton.next_power_of_2(rows))), STEP_BYTES // x.element_size()
 
 
 @triton.jit

@@ -33,9 +33,12 @@ class Request:
         """The prompt's last token is each row's first input, so it is not shared."""
         return len(self.prompt) - 1
 
+    def length(self, row: Row, steps: int = 0) -> int:
+        """Its tokens after the unread steps and `steps` more, if none of them ends it."""
+        return min(len(row.sample.token_ids) + row.unread + steps, self.max_tokens)
+
     def remaining(self, row: Row) -> int:
-        """The tokens that it may still sample, if none of the unread ones ends it."""
-        return max(0, self.max_tokens - len(row.sample.token_ids) - row.unread)
+        return self.max_tokens - self.length(row)
 
     def record(
         self, row: Row, tokens: list[int], logprobs: list[float], version: int, endings: Endings

@@ -74,11 +74,8 @@ class Scheduler:
         return over
 
     def _needs(self, request: Request, steps: int) -> list[tuple[Request | Row, int]]:
-        def row_pages(row: Row) -> int:
-            return pages_for(request.max_tokens - max(0, request.remaining(row) - steps))
-
         trunk = (request, pages_for(request.trunk_length))
-        return [trunk, *((row, row_pages(row)) for row in request.rows)]
+        return [trunk, *((row, pages_for(request.length(row, steps))) for row in request.rows)]
 
     def _missing(self, request: Request, steps: int) -> int:
         return sum(max(0, need - len(owner.pages)) for owner, need in self._needs(request, steps))
