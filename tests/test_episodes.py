@@ -326,7 +326,7 @@ class Mute(Echo):
         ({"environment": Exits}, "(?s)episode.environment failed.*SystemExit"),
         ({"environment": ExitsOnTheLoop}, "(?s)episode.environment failed.*SystemExit"),
         ({"environment": Mute}, r"returns \(observation, reward, done\)"),
-        ({"max_turns": 2}, "needs tools or an environment"),
+        ({"max_turns": 2}, "needs tools, an environment or an agent"),
     ],
 )
 def test_a_mistake_in_an_episode_is_named(run_settings, episode, message):

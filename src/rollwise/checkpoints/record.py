@@ -27,10 +27,15 @@ DEFINING_FOR_TEACHERS = (
     "hint_column",
 )
 ROUTING_FOR_TEACHERS = ("matches", "served_name")
-MOVABLE = {"data": {"train", "eval"}, "episode": {"timeout"}}  # prompts are compared by content
+MOVABLE = {
+    "data": {"train", "eval"},  # prompts are compared by content
+    "episode": {"timeout", "workers", "host", "port"},
+}
 FUNCTIONS = (
     "episode.tools",
     "episode.environment",
+    "episode.agent",
+    "episode.parser",
     "algorithm.loss",
     "algorithm.advantage",
     "optim.optimizer",
@@ -118,8 +123,10 @@ def comparable(settings: dict[str, Any], reward: Sequence[Mapping[str, Any]]) ->
     return kept
 
 
-def _own_name(function: str | Callable[..., Any]) -> str:
+def _own_name(function: str | Callable[..., Any] | dict[str, Any]) -> str:
     """Return a function's name without its file. It may move, since its code is compared."""
+    if isinstance(function, dict):  # a tool's JSON schema
+        return _hashed(_plain(function))
     name = name_of(function)
     return name if name.startswith("regex:") else name.rpartition(":")[2]
 

@@ -1,13 +1,24 @@
 """The settings of sampling, for training and for evaluation."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, PlainSerializer, model_validator
 
-from rollwise.config.base import Function, Section, one_or_more
+from rollwise.config.base import Function, Section, name_of, one_or_more
 from rollwise.config.rewards import Reward
 from rollwise.records import SamplingParams
+
+AGENT_DEFAULTS = {"max_turns": 100, "keep_reasoning": False}
+
+# A callable, where to find one, or a JSON schema.
+Tool = Annotated[
+    str | Callable[..., Any] | dict[str, Any],
+    PlainSerializer(
+        lambda tool: tool if isinstance(tool, dict) else name_of(tool), when_used="json"
+    ),
+]
 
 
 class RolloutConfig(Section):
@@ -42,23 +53,56 @@ class RolloutConfig(Section):
 
 
 class EpisodeConfig(Section):
-    """The tools or the environment of multi-turn episodes, and their limits."""
+    """The tools, the environment or the agent of multi-turn episodes, and their limits."""
 
-    tools: Annotated[tuple[Function, ...], one_or_more] = ()
-    """Typed functions that the model may call."""
+    tools: Annotated[tuple[Tool, ...], one_or_more] = ()
+    """What the model may call: typed functions, classes or JSON schemas."""
     environment: Function | None = None
     """A class with reset and step, which answers each of the model's turns."""
+    agent: Function | None = None
+    """Your own agent: a function that takes base_url and api_key, and calls the model there."""
     max_turns: int = Field(default=8, ge=1)
-    """The most turns that the model may take in an episode."""
+    """The most turns that the model may take in an episode. 100 for an agent."""
     timeout: float = Field(default=300.0, gt=0)
-    """Seconds that an episode may spend in tools or in its environment."""
+    """Seconds that an episode may spend in its tools, environment or agent."""
     max_result_characters: int = Field(default=4000, ge=1)
     """A longer tool result or observation is truncated to this many characters."""
+    keep_reasoning: bool = True
+    """Keep earlier turns' reasoning even where serving would drop it. False for an agent."""
+    parser: Function | None = None
+    """Your own function that splits a reply into content, reasoning and tool calls."""
+    workers: int | None = Field(default=None, ge=0)
+    """The number of processes for tools, environments and agents; 0 uses this process."""
+    host: str = Field(default="127.0.0.1", min_length=1)
+    """The address on which the agent's endpoint listens."""
+    port: int = Field(default=0, ge=0, le=65535)
+    """The port of the agent's endpoint; 0 takes a free one."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_agent_defaults(cls, given: Any) -> Any:
+        is_agent = isinstance(given, dict) and given.get("agent")
+        return AGENT_DEFAULTS | given if is_agent else given
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        changed = self.changed()
+        if self.agent:
+            if unused := changed & {"tools", "environment", "max_result_characters"}:
+                raise ValueError(
+                    f"episode.{min(unused)} does not go with episode.agent, "
+                    "which runs its own tools"
+                )
+        elif unused := changed & {"host", "port"}:
+            raise ValueError(f"episode.{min(unused)} needs episode.agent")
+        elif changed and not self.is_on:
+            raise ValueError(f"episode.{min(changed)} needs tools, an environment or an agent")
+        return self
 
     @property
     def is_on(self) -> bool:
         """Whether responses are multi-turn episodes."""
-        return bool(self.tools or self.environment)
+        return bool(self.tools or self.environment or self.agent)
 
 
 class EvalConfig(Section):

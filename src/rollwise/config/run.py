@@ -99,10 +99,6 @@ class Config(Section):
             raise ValueError(f"eval.{min(self.eval.changed())} needs data.eval")
         if self.data.eval and not (self.is_rewarded or self.eval.reward):
             raise ValueError("data.eval needs eval.reward, since there is no reward")
-        if self.episode.tools and self.episode.environment:
-            raise ValueError("give either episode.tools or episode.environment")
-        if self.episode.changed() and not self.episode.is_on:
-            raise ValueError(f"episode.{min(self.episode.changed())} needs tools or an environment")
         if self.rollout.max_lag and self.engine.sleep:
             raise ValueError("rollout.max_lag needs vLLM to stay awake, and engine.sleep is on")
         if bool(self.teachers) != bool(self.data.teacher_column):
@@ -150,8 +146,8 @@ class Config(Section):
 
     @property
     def is_rewarded(self) -> bool:
-        """Whether samples get a reward, from a reward function or from an environment."""
-        return bool(self.reward or self.episode.environment)
+        """Whether samples get a reward, from a reward function, an environment or an agent."""
+        return bool(self.reward or self.episode.environment or self.episode.agent)
 
     @property
     def uses_ray(self) -> bool:

@@ -75,9 +75,11 @@ def _functions(config: Config) -> Iterator[tuple[str, str | Callable[..., Any]]]
     for place, part in enumerate(config.reward):
         yield f"reward[{place}]", part.function
     for place, tool in enumerate(config.episode.tools):
-        yield f"episode.tools[{place}]", tool
-    if config.episode.environment:
-        yield "episode.environment", config.episode.environment
+        if not isinstance(tool, dict):  # a JSON schema is compared as a setting
+            yield f"episode.tools[{place}]", tool
+    for name in ("environment", "agent", "parser"):
+        if function := getattr(config.episode, name):
+            yield f"episode.{name}", function
     yield "algorithm.loss", config.algorithm.loss
     yield "algorithm.advantage", config.algorithm.advantage
     if not config.optim.is_adamw:
