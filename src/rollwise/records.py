@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from rollwise.utils.reasoning import split
+from rollwise.utils.token_tree import Fork as Fork
+from rollwise.utils.token_tree import TokenTree
 
 if TYPE_CHECKING:
     import numpy as np
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float | None]
 ENVIRONMENT = "environment"  # the name of its part of the reward
+NO_EXPERT = -1  # in the routes of a token that the model has not read
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,9 @@ class Sample:
     """One response, or one episode.
 
     `token_ids`, `logprobs`, `loss_mask` and `versions` have one entry for each token.
+
+    An episode is a tree. The lists hold each of its tokens once, in the order in which they were
+    added, and a token follows the one before it unless one of `forks` says otherwise.
     """
 
     seed: int
@@ -91,6 +97,8 @@ class Sample:
     ignored: bool = False  # left out of the loss, and of the counts that average it
     routes: "np.ndarray | None" = None  # experts, [prompt + tokens - 1, layers, k]
     scores: dict[str, Scores] = field(default_factory=dict)  # of remote teachers, by their names
+    forks: list[Fork] = field(default_factory=list)  # in the order of their starts
+    turn_rewards: list[float] = field(default_factory=list)  # an environment's, one for each step
 
     def __post_init__(self) -> None:
         if self.text and not (self.reasoning or self.final):
@@ -113,6 +121,8 @@ class Sample:
 
     def extend(self, token_ids: list[int], logprobs: list[float], version: int) -> None:
         """Append tokens that the model sampled."""
+        if not any(self.loss_mask):  # what the model read first is as old as what it wrote first
+            self.versions = [version] * len(self.token_ids)
         self.token_ids += token_ids
         self.logprobs += logprobs
         self.loss_mask += [True] * len(token_ids)
@@ -134,15 +144,77 @@ class Sample:
         self.token_ids += token_ids
         self.logprobs += [0.0] * len(token_ids)
         self.loss_mask += [False] * len(token_ids)
-        self.versions += self.versions[-1:] * len(token_ids)
+        self.versions += (self.versions[-1:] or [0]) * len(token_ids)
         self.finish = None
 
     def turn_start(self) -> int:
         """Return the index of the first token of the model's latest turn."""
-        if all(self.loss_mask):
-            return 0
-        tokens_in_turn = self.loss_mask[::-1].index(False)
+        last_fork = self.forks[-1].start if self.forks else 0
+        since_fork = self.loss_mask[last_fork:]
+        if all(since_fork):
+            return last_fork
+        tokens_in_turn = since_fork[::-1].index(False)
         return len(self.loss_mask) - tokens_in_turn
+
+    def tree(self, prompt_ids: Sequence[int]) -> TokenTree:
+        """Return which token follows which, by their indices in `prompt_ids + token_ids`."""
+        return TokenTree(len(prompt_ids), len(self.token_ids), self.forks)
+
+    def path(self, prompt_ids: Sequence[int], index: int | None = None) -> list[int]:
+        """Return the ids of the sequence that ends at `index` of `prompt_ids + token_ids`.
+
+        By default it ends with the token that was added last.
+        """
+        tokens = [*prompt_ids, *self.token_ids]
+        ids: list[int] = []
+        for part in self.tree(prompt_ids).path(len(tokens) - 1 if index is None else index):
+            ids += tokens[part.start : part.stop]
+        return ids
+
+    def sequences(self, prompt_ids: Sequence[int]) -> list[list[int]]:
+        """Return the ids of every sequence from a root to a leaf. Without forks there is one."""
+        return [self.path(prompt_ids, leaf) for leaf in self.tree(prompt_ids).leaves()]
+
+    def shared_length(self, prompt_ids: Sequence[int], context_ids: Sequence[int]) -> int:
+        """Return how many of the context's first ids the episode already has, in that order."""
+        tree = self.tree(prompt_ids)
+        return tree.length_to(tree.match([*prompt_ids, *self.token_ids], list(context_ids)))
+
+    def add_turn(
+        self, prompt_ids: Sequence[int], context_ids: Sequence[int], turn: "Sample"
+    ) -> None:
+        """Add `turn`, a fresh sample that an engine has generated after `context_ids`.
+
+        The episode goes on from the longest prefix of the context that it has, with a fork if that
+        is not where it ends, and observes the rest. It takes over the turn's `finish`, and adds
+        its `counts` and routes. The context need not begin with the prompt.
+        """
+        for name, count in turn.counts.items():
+            self.counts[name] += count
+        if turn.token_ids:
+            tokens, tree = [*prompt_ids, *self.token_ids], self.tree(prompt_ids)
+            after = tree.match(tokens, list(context_ids))
+            if after != len(tokens) - 1:
+                self.forks.append(Fork(len(self.token_ids), after))
+            self.observe(list(context_ids[tree.length_to(after) :]))
+            self.extend(turn.token_ids, turn.logprobs, turn.versions[0])
+            self.versions[-len(turn.versions) :] = turn.versions  # the weights may change midway
+            self.scores = {}  # they lack the new tokens
+            if turn.routes is not None:
+                self._add_routes_of_last_path(prompt_ids, turn.routes)
+        self.finish = turn.finish
+
+    def _add_routes_of_last_path(self, prompt_ids: Sequence[int], routes: "np.ndarray") -> None:
+        """Keep the experts of those tokens on the way to the last one that had none yet."""
+        import numpy as np
+
+        last = len(prompt_ids) + len(self.token_ids) - 1
+        self.add_routes(np.full((last - self.routed_tokens, *routes.shape[1:]), NO_EXPERT, "int16"))
+        assert self.routes is not None
+        path = self.tree(prompt_ids).path(last)
+        inputs = np.concatenate([np.arange(part.start, part.stop) for part in path])[:-1]
+        is_new = self.routes[inputs, 0, 0] == NO_EXPERT
+        self.routes[inputs[is_new]] = routes[is_new]
 
 
 def unfinished(samples: Iterable[Sample], max_tokens: int) -> list[Sample]:
