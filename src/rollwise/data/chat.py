@@ -4,6 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jinja2
@@ -32,6 +33,21 @@ _TOOL = {
 }
 
 
+@dataclass(frozen=True)
+class Frame:
+    """What a conversation is rendered with, besides its messages."""
+
+    system: str | None  # the row's own system message
+    default_system: str | None  # the run's, for a conversation that has none
+    tools: list[dict[str, Any]]  # OpenAI's schemas
+    variables: dict[str, Any]  # the template's other arguments
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """All the keyword arguments of the chat template."""
+        return self.variables | {"tools": self.tools} if self.tools else self.variables
+
+
 class Chat:
     """A tokenizer with its chat template, the run's system message and an episode's `tools`."""
 
@@ -42,7 +58,7 @@ class Chat:
         tools: Sequence[dict[str, Any]] = (),
         use_template: bool = True,
     ) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._config = config
         self._tools = list(tools)
         self._has_template = use_template and bool(tokenizer.chat_template)
@@ -66,7 +82,7 @@ class Chat:
             if not ids:
                 raise RollwiseError(f"{row.where}: the prompt has no tokens")
             if self._bos and ids[:1] != self._bos:
-                text, ids = self._tokenizer.bos_token + text, self._bos + ids
+                text, ids = self.tokenizer.bos_token + text, self._bos + ids
             prompts.append(Prompt(row.content, ids, row.columns, text))
         return prompts
 
@@ -91,8 +107,8 @@ class Chat:
         """Refuse a row if the template would skip one of its messages, as some do to a role."""
         if self._config.legacy_prompts:
             return
-        system, tools, arguments = self._frame(row)
-        messages = self._messages(row, system, tools)
+        frame = self.frame(row)
+        messages = self._messages(row, frame)
         if isinstance(messages, str):
             return
         marks = [f"{_MARK}-{place}." for place in range(len(messages))]
@@ -101,13 +117,38 @@ class Chat:
         for place, message in enumerate(messages):
             if message["role"] == "assistant" or not message["content"]:
                 marked[place], marks[place] = message, ""
-        text = self._apply(row.where, marked, arguments)
+        text = self._apply(row.where, marked, frame.arguments)
         for message, mark in zip(messages, marks, strict=True):
             if mark not in text:
                 raise RollwiseError(
                     f"{row.where}: the model's chat template drops this prompt's "
                     f"{message['role']} message. Move its text into a user message"
                 )
+
+    def frame(self, row: Row, tools: Sequence[dict[str, Any]] | None = None) -> Frame:
+        """Return what a row's prompt is rendered with. `tools` replace the row's and the run's."""
+        shown = ShownColumns(row.where, row.columns, self._config)
+        system, listed, variables = shown.frame()
+        has_others = self._tools or self._config.template_args.get("tools")
+        if tools is None and listed and has_others and self._config.shown_columns is None:
+            raise shown.ambiguity("tools", "and the run's settings both give tools")
+        offered = (listed or self._tools) if tools is None else list(tools)
+        return Frame(system, self._config.system, offered, self._config.template_args | variables)
+
+    def agent_frame(self, row: Row, tools: Sequence[dict[str, Any]]) -> Frame:
+        """Return the frame of an agent's request, which brings its own system message and tools."""
+        variables = self.frame(row, tools).variables
+        return Frame(None, None, list(tools), variables)
+
+    def conversation(self, messages: Messages, frame: Frame) -> list[int]:
+        """Return the token ids of a whole conversation, up to where the model's next turn begins.
+
+        The messages are as `rollwise.data.messages.from_openai` returns them.
+        """
+        turns = self._messages(Row("a conversation", messages, {}), frame)
+        assert not isinstance(turns, str)
+        (ids,) = self._encode([self._apply("a conversation", turns, frame.arguments)])
+        return ids if ids[: len(self._bos)] == self._bos else self._bos + ids
 
     def observation(
         self,
@@ -116,14 +157,28 @@ class Chat:
         eos_ids: Collection[int],
         columns: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """Return the token ids between two of the model's turns, which hold `messages`.
+        """Return what `following` does, without a history. Use that instead."""
+        frame = self.frame(Row("a later turn", "", dict(columns or {})))
+        return self.following([], messages, frame, after, eos_ids)
 
-        `after` is the last token of the earlier turn. The history is never rendered again, since
-        templates rewrite earlier turns. `columns` are the row's, and may hold template variables.
+    def following(
+        self,
+        history: Messages,
+        messages: Messages,
+        frame: Frame,
+        after: int,
+        eos_ids: Collection[int],
+    ) -> list[int]:
+        """Return the token ids between two of the model's turns, which hold the new `messages`.
+
+        `history` ends with the earlier turn, and `after` is the last token that was sampled in it.
+        Only the first and last message of the history are read, so its length costs nothing.
+        The new messages are not the assistant's. Each tool result has a `tool_call_id`, and also
+        a `name` if it answers a malformed call.
         """
         messages = [m | {"content": self.defused(m["content"])} for m in messages]
-        _, _, arguments = self._frame(Row("a later turn", "", dict(columns or {})))
-        if self._instructions(self._tools):
+        arguments = frame.arguments
+        if self._instructions(frame.tools):
             wrapped = (f"<tool_response>{m['content']}</tool_response>" for m in messages)
             messages = [{"role": "user", "content": "\n".join(wrapped)}]
         if not (self._has_template and self._config.chat):
@@ -143,40 +198,26 @@ class Chat:
 
     @functools.cached_property
     def _controls(self) -> re.Pattern[str]:
-        template = f"{self._tokenizer.chat_template}"
-        added = (token.content for token in self._tokenizer.added_tokens_decoder.values())
+        template = f"{self.tokenizer.chat_template}"
+        added = (token.content for token in self.tokenizer.added_tokens_decoder.values())
         used = [text for text in added if text in template and len(text.strip()) > 1]
         return re.compile("|".join(map(re.escape, [*self._markers, *used, "</tool_response>"])))
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        return self._tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
+        return self.tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
 
     def _render(self, row: Row) -> str:
-        system, tools, arguments = self._frame(row)
-        messages = self._messages(row, system, tools)
+        frame = self.frame(row)
+        messages = self._messages(row, frame)
         if isinstance(messages, str):
             return messages
-        return self._apply(row.where, messages, arguments)
+        return self._apply(row.where, messages, frame.arguments)
 
-    def _frame(self, row: Row) -> tuple[str | None, list[dict[str, Any]], dict[str, Any]]:
-        """Return the row's system message, its tools, and all its template's arguments."""
-        shown = ShownColumns(row.where, row.columns, self._config)
-        system, tools, variables = shown.frame()
-        has_others = self._tools or self._config.template_args.get("tools")
-        if tools and has_others and self._config.shown_columns is None:
-            raise shown.ambiguity("tools", "and the run's settings both give tools")
-        tools = tools or self._tools
-        arguments = self._config.template_args | variables
-        if tools:
-            arguments["tools"] = tools
-        return system, tools, arguments
-
-    def _messages(
-        self, row: Row, row_system: str | None, tools: list[dict[str, Any]]
-    ) -> str | Messages:
+    def _messages(self, row: Row, frame: Frame) -> str | Messages:
         """Return the messages for the template, or the finished text if none is applied."""
-        messages, instructions = row.content, self._instructions(tools)
-        system = row_system or self._config.system
+        messages, tools, row_system = row.content, frame.tools, frame.system
+        instructions = self._instructions(tools)
+        system = row_system or frame.default_system
         if isinstance(messages, str):
             # Text that opens with a special token has been through a template already.
             if not (self._config.chat and self._has_template) or messages.startswith(self._markers):
@@ -214,7 +255,7 @@ class Chat:
         wanted = arguments.pop("continue_final_message", False)
         continues = bool(wanted and messages and messages[-1]["role"] == "assistant")
         try:
-            return self._tokenizer.apply_chat_template(
+            return self.tokenizer.apply_chat_template(
                 self._dialect.adapt(messages),
                 tokenize=False,
                 add_generation_prompt=not continues,

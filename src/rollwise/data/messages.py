@@ -33,6 +33,16 @@ def to_content(where: str, value: Any) -> str | Messages:
     return [to_message(where, _standard_fields(where, item)) for item in items]
 
 
+def from_openai(where: str, items: Any) -> Messages:
+    """Return the messages of a chat request, checked and in the form that templates take.
+
+    Content becomes text, and a call's arguments become a dict.
+    """
+    if not isinstance(items, list) or not items:
+        raise RollwiseError(f"{where}: a conversation is a list of at least one message")
+    return [to_message(where, _standard_fields(where, item)) for item in items]
+
+
 def to_message(where: str, item: Any) -> dict[str, Any]:
     """Return a checked message, with text content and its role in the standard spelling.
 

@@ -18,7 +18,9 @@ class Call:
 
     name: str | None  # None if the call cannot be read
     arguments: dict[str, Any] = field(default_factory=dict)
-    untyped: bool = False  # every argument is text, whatever it stands for
+    untyped: bool = False  # about to go: `ReplyParser` types the arguments by the tool's schema
+    id: str = ""
+    error: str = ""  # why the call cannot be read, in words for the model
 
 
 def find_calls(text: str) -> list[Call]:
