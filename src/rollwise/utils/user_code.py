@@ -44,6 +44,13 @@ def accepted(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[s
     return {name: value for name, value in offered.items() if takes_any or name in parameters}
 
 
+def class_made_by(factory: Callable[..., Any]) -> type | None:
+    """Return the class that `factory` is, or is a `functools.partial` of. A function has none."""
+    while isinstance(factory, functools.partial):
+        factory = factory.func
+    return factory if isinstance(factory, type) else None
+
+
 @contextlib.contextmanager
 def blamed(what: str, *passing: type[Exception]) -> Iterator[None]:
     """Turn an exception or a `sys.exit()` in the block into an error that names `what`.

@@ -1,0 +1,83 @@
+"""Running each episode's user code on a thread of the training process: `episode.workers = 0`."""
+
+import asyncio
+import concurrent.futures
+import queue
+import threading
+from collections.abc import Awaitable
+from typing import Any
+
+from rollwise.config import EpisodeConfig
+from rollwise.rollout.episode_code import EpisodeCode
+from rollwise.rollout.instances import Instances, Request, Response
+from rollwise.utils.tasks import contained
+
+
+class Threads:
+    """Gives each episode a thread. Their async functions share one event loop.
+
+    That loop has a thread of its own, so generation cannot hold it up.
+    """
+
+    def __init__(self, config: EpisodeConfig) -> None:
+        self._code = EpisodeCode(config)
+        self.description = self._code.describe()
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._loop = self._runner.get_loop()
+        threading.Thread(target=self._run_loop, name="rollwise-episodes", daemon=True).start()
+
+    async def open(self) -> "EpisodeThread":
+        """Start the thread of one episode."""
+        return EpisodeThread(self._code, self._loop)
+
+    async def close(self) -> None:
+        """Stop the event loop, and cancel what is still running on it."""
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _run_loop(self) -> None:
+        with self._runner:
+            self._loop.run_forever()
+
+
+class EpisodeThread:
+    """The one thread on which an episode's plain functions run, as SQLite needs."""
+
+    def __init__(self, code: EpisodeCode, loop: asyncio.AbstractEventLoop) -> None:
+        self._instances, self._loop = Instances(code, self._wait), loop
+        self._awaited: concurrent.futures.Future[Any] | None = None
+        self._start()
+
+    def send(self, request: Request) -> asyncio.Future[Response]:
+        """Start on a request, and return the future of its response."""
+        response: concurrent.futures.Future[Response] = concurrent.futures.Future()
+        response.set_running_or_notify_cancel()
+        self._requests.put((request, response))
+        return asyncio.wrap_future(response)
+
+    def interrupt(self) -> None:
+        """Cancel the async function that is running. Nothing can stop a plain one."""
+        if self._awaited:
+            self._awaited.cancel()
+
+    def abandon(self) -> bool:
+        """Give up on a request that will not end. Return whether others can still be sent."""
+        self._requests.put(None)
+        self._start()
+        return True
+
+    def end(self) -> None:
+        """Let the thread exit."""
+        self._requests.put(None)
+
+    def _start(self) -> None:
+        self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        # A daemon, so that a call that never returns does not hold up the exit.
+        threading.Thread(target=self._serve, args=[self._requests], daemon=True).start()
+
+    def _serve(self, requests: queue.SimpleQueue[Any]) -> None:
+        for request, response in iter(requests.get, None):
+            response.set_result(self._instances.respond(request))
+
+    def _wait(self, work: Awaitable[Any]) -> Any:
+        self._awaited = asyncio.run_coroutine_threadsafe(contained(work), self._loop)
+        return self._awaited.result()
