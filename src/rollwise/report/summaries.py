@@ -24,7 +24,7 @@ def of_groups(groups: Sequence[Group]) -> Metrics:
     }
     if len(parts := sorted({name for sample in samples for name in sample.rewards})) > 1:
         metrics |= {f"reward/{n}": _mean([s.rewards.get(n) for s in samples]) for n in parts}
-    if any(sample.counts for sample in samples):
+    if any("turns" in sample.counts for sample in samples):
         names = ("turns", "tool_calls", "tool_errors", "tool_s")
         metrics |= {name: statistics.fmean(s.counts[name] for s in samples) for name in names}
     return metrics

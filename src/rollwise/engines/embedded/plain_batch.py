@@ -80,6 +80,11 @@ class PlainBatch:
             distinct: dict[tuple[int, ...], int] = {}
             self._copies = [distinct.setdefault(ids, len(distinct)) for ids in sequences]
             sequences = list(distinct)
+        computed = set()
+        for (_, row), index in zip(entries, self._copies or range(len(entries)), strict=True):
+            if index not in computed:
+                computed.add(index)
+                row.sample.counts["prefill_tokens"] += len(sequences[index]) - 1
         self._cached = CachedBatch(model, padding.decoding, sequences)
         # Some models have masks of a fixed size, which padding must not outgrow.
         context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0

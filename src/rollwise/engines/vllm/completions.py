@@ -30,6 +30,7 @@ class Completion:
     logprobs: list[float]
     finish: Literal["stop", "length"]
     routes: np.ndarray | None = None  # experts, [prompt + tokens - 1, layers, k]
+    prefill_tokens: int = 0  # of the prompt, not from the cache; a request's first has them all
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,11 @@ class CompletionRequest:
             choices = sorted(reply["choices"], key=lambda choice: choice["index"])
             if [choice["index"] for choice in choices] != list(range(self.count)):
                 raise BadReplyError(f"{len(choices)} choices where {self.count} were asked for")
-            return [self._parse_choice(choice, vocabulary) for choice in choices]
+            first, *others = (self._parse_choice(choice, vocabulary) for choice in choices)
+            # These are reported only with --enable-prompt-tokens-details.
+            details = (reply.get("usage") or {}).get("prompt_tokens_details") or {}
+            computed = len(self.prompt) - (details.get("cached_tokens") or 0)
+            return [dataclasses.replace(first, prefill_tokens=computed), *others]
         except (KeyError, TypeError, AttributeError) as error:
             raise BadReplyError(f"no token ids or log-probabilities ({error!r})") from None
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequ
 from typing import Protocol
 
 from rollwise.engines import samples_to_extend
+from rollwise.engines.affinity import Affinity
 from rollwise.engines.vllm.client import ServerError
 from rollwise.engines.vllm.completions import CompletionRequest
 from rollwise.engines.vllm.replica import Replica
@@ -59,6 +60,7 @@ class VllmEngine:
             GROUPS_PER_COPY * sum(replica.copies for replica in self.replicas)
         )
         self._samples_in_flight = [0] * len(self.replicas)
+        self._affinity = Affinity(len(self.replicas))
         self._version: int | None = None  # None while not every worker is known to hold it
         self._connected = False  # whether the transport is ready for these replicas
         self._mid_send = False  # whether vLLM's workers may be waiting in a collective
@@ -75,7 +77,7 @@ class VllmEngine:
             CompletionRequest.for_samples(prompt, part, sampling, self._eos_ids, self._routes_shape)
             for part in parts
         ]
-        async with self._least_loaded(len(samples)) as number:
+        async with self._replica_for(prompt, samples) as number:
             await gather(
                 self._extend(number, request, part)
                 for request, part in zip(requests, parts, strict=True)
@@ -141,6 +143,7 @@ class VllmEngine:
         await self.transport.send(version)
         self._connected, self._mid_send = True, False
         await gather(replica.clear_cache() for replica in self.replicas)
+        self._affinity.clear()
         await gather(replica.wake("kv_cache") for replica in asleep)
         await gather(replica.resume() for replica in self.replicas)
         if verify and self._verify:
@@ -181,6 +184,7 @@ class VllmEngine:
         for sample, completion in zip(samples, completions, strict=True):
             sample.extend(completion.token_ids, completion.logprobs, version)
             sample.finish = completion.finish
+            sample.counts["prefill_tokens"] += completion.prefill_tokens
             if completion.routes is not None:
                 sample.add_routes(completion.routes[sample.routed_tokens :])
 
@@ -191,17 +195,25 @@ class VllmEngine:
                 await self._sync()
 
     @contextlib.asynccontextmanager
-    async def _least_loaded(self, samples: int) -> AsyncIterator[int]:
-        """Yield the number of the replica with the fewest samples for each copy of the model."""
+    async def _replica_for(
+        self, prompt: Sequence[int], samples: Sequence[Sample]
+    ) -> AsyncIterator[int]:
+        """Yield the number of the replica that served the episode's last turn.
+
+        Any other request gets the replica with the fewest samples for each copy of the model.
+        """
         in_flight = self._samples_in_flight
         async with self._groups_in_flight:
-            loads = [in_flight[i] / replica.copies for i, replica in enumerate(self.replicas)]
-            number = loads.index(min(loads))
-            in_flight[number] += samples
+            number = self._affinity.follow(prompt, samples)
+            if number is None:
+                loads = [in_flight[i] / replica.copies for i, replica in enumerate(self.replicas)]
+                number = loads.index(min(loads))
+            in_flight[number] += len(samples)
             try:
                 yield number
             finally:
-                in_flight[number] -= samples
+                in_flight[number] -= len(samples)
+            self._affinity.remember(prompt, samples, number)
 
 
 def _split_into_requests(

@@ -85,6 +85,7 @@ def engine_launch(
         "--worker-extension-cls": EXTENSION,
         "--enable-sleep-mode": memory.sleeps and not accelerator.is_cpu,
         "--enable-return-routed-experts": config.trainer.router_replay,
+        "--enable-prompt-tokens-details": config.episode.is_on,  # for `prefill_tokens`
         # Stop strings need the tokenizer. With it, vLLM detokenizes every token of every request.
         "--skip-tokenizer-init": not (rollout.stop or may_stop_at_text),
     }
