@@ -5,8 +5,12 @@
 Each decode step takes as long as its reads of memory or its arithmetic, whichever is longer.
 Prefill and training take as long as their arithmetic. A group's prompt counts once throughout.
 A Gated DeltaNet layer reads and writes each running row's float32 state once in a decode step, and
-does three products with it for each token.
+does three products with it for each token. A layer with a window reads only the keys inside it, and
+one that shares another's keys reads them again. Each token's experts are uniformly random.
 """
+
+from collections import Counter
+from dataclasses import dataclass, field
 
 import workloads
 
@@ -23,41 +27,80 @@ def main() -> None:
     workloads.report(tokens, rollout + training, 1, **split)
 
 
+@dataclass
+class Sizes:
+    """What a token goes through, summed over the layers. Weights and states count numbers."""
+
+    mixing: int = 0  # weights that every token uses, without the head
+    experts: int = 0  # the weights of all experts
+    state: int = 0  # of each sequence
+    queries: Counter[int] = field(default_factory=Counter)  # widths, by window; 0 is no window
+    keys: Counter[int] = field(default_factory=Counter)
+
+
+def sizes_of(shape: workloads.Shape) -> Sizes:
+    """Add up the layers of a shape."""
+    sizes, hidden = Sizes(), shape.hidden_size
+    for layer in range(shape.num_hidden_layers):
+        full = shape.is_full(layer)
+        shares_keys = layer >= shape.num_hidden_layers - shape.kv_shared_layers
+        mlp = 3 * hidden * shape.intermediate_size * (2 if shares_keys else 1)
+        sizes.experts += mlp * shape.experts
+        sizes.mixing += (0 if shape.experts else mlp) + 3 * hidden * shape.per_layer_dim
+        if shape.delta_heads and not full:
+            # A head projects a query, key, value, gate and output, a decay and a beta.
+            sizes.mixing += hidden * shape.delta_heads * (5 * workloads.DELTA_DIM + 2)
+            sizes.state += shape.delta_heads * workloads.DELTA_DIM**2
+            continue
+        dim = (full and shape.full_head_dim) or shape.head_dim
+        queries, keys = shape.num_attention_heads * dim, shape.num_key_value_heads * dim
+        sizes.mixing += 2 * hidden * (queries + (0 if shares_keys else keys))
+        sizes.mixing += hidden * queries if shape.delta_heads else 0  # the output gate
+        sizes.queries[0 if full else shape.window] += queries
+        sizes.keys[0 if full else shape.window] += keys
+    return sizes
+
+
 def floor(workload: workloads.Workload, shape: workloads.Shape) -> tuple[float, float, float]:
     """Return the expected response tokens, seconds of rollout and seconds of training."""
-    layers, hidden, prompt = shape.num_hidden_layers, shape.hidden_size, workload.prompt_tokens
-    attention_layers = layers // workloads.ATTENTION_INTERVAL if shape.delta_heads else layers
-    queries = attention_layers * shape.num_attention_heads * shape.head_dim
-    keys = attention_layers * shape.num_key_value_heads * shape.head_dim
-    mixing, head = 2 * hidden * (queries + keys), hidden * shape.vocab_size
-    delta_heads = (layers - attention_layers) * shape.delta_heads
-    state = delta_heads * workloads.DELTA_DIM**2  # numbers for each sequence
-    if shape.delta_heads:
-        # A head projects a query, key, value, gate and output, a decay and a beta.
-        mixing += hidden * delta_heads * (5 * workloads.DELTA_DIM + 2)
-        mixing += hidden * queries  # the attention's output gate
-    feeding = 3 * layers * hidden * shape.intermediate_size * max(1, shape.num_experts)
-    share = workloads.ACTIVE_SHARE if shape.num_experts else 1
-    body, rows = mixing + feeding * share, workload.prompts * workload.samples
+    sizes, prompt = sizes_of(shape), workload.prompt_tokens
+    head, state = shape.hidden_size * shape.vocab_size, sizes.state
+    share = shape.active_experts / shape.experts if shape.experts else 0
+    body, rows = sizes.mixing + sizes.experts * share, workload.prompts * workload.samples
 
     def some_of(count: int, chance: float) -> float:
         return 1 - (1 - chance) ** count
 
-    tokens = pairs = decoding = 0.0  # a pair is a query and a key that it sees
+    def seen(length: int, window: int) -> int:
+        return min(length, window or length)
+
+    def attention(length: int) -> int:
+        """Return the arithmetic of one token's attention, after `length` tokens."""
+        return sum(4 * width * seen(length, window) for window, width in sizes.queries.items())
+
+    tokens = attending = decoding = 0.0
     for place in range(workload.max_tokens):
         alive = (1 - 1 / workload.response_tokens) ** place
-        weights = (mixing + head) * some_of(rows, alive) + feeding * some_of(rows, alive * share)
-        cached = rows * alive * place + workload.prompts * some_of(workload.samples, alive) * prompt
-        work = rows * alive * (2 * (body + head + 3 * state) + 4 * queries * (prompt + place))
-        moved = 2 * (weights + 2 * keys * cached) + 2 * 4 * state * rows * alive
+        groups = workload.prompts * some_of(workload.samples, alive)
+        weights = (sizes.mixing + head) * some_of(rows, alive)
+        weights += sizes.experts * some_of(rows, alive * share)
+        cached = 0.0
+        for window, width in sizes.keys.items():
+            own = seen(place, window)
+            cached += (
+                2 * width * (rows * alive * own + groups * (seen(prompt + place, window) - own))
+            )
+        work = rows * alive * (2 * (body + head + 3 * state) + attention(prompt + place))
+        moved = 2 * (weights + cached) + 2 * 4 * state * rows * alive
         decoding += max(moved / BYTES_PER_S, work / FLOP_PER_S)
-        tokens, pairs = tokens + rows * alive, pairs + rows * alive * (prompt + place)
+        tokens += rows * alive
+        attending += rows * alive * attention(prompt + place)
 
-    prompt_tokens = workload.prompts * prompt
-    prompt_pairs, passes = prompt_tokens * prompt / 2, 2 if workload.lora_rank else 3
-    prefill = 2 * (body + 3 * state) * prompt_tokens + 4 * queries * prompt_pairs
+    prompt_tokens, passes = workload.prompts * prompt, 2 if workload.lora_rank else 3
+    attending_in_prompts = workload.prompts * sum(map(attention, range(prompt)))
+    prefill = 2 * (body + 3 * state) * prompt_tokens + attending_in_prompts
     training = 2 * passes * (body * (tokens + prompt_tokens) + head * tokens)
-    training += 3 * 4 * queries * (pairs + prompt_pairs)
+    training += 3 * (attending + attending_in_prompts)
     training += 3 * 2 * 3 * state * (tokens + prompt_tokens)
     return tokens, decoding + prefill / FLOP_PER_S, training / FLOP_PER_S
 

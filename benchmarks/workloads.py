@@ -9,19 +9,12 @@ import argparse
 import dataclasses
 import hashlib
 import json
-import math
 import multiprocessing
-import random
-import string
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 PAD, EOS = 151934, 151935  # the last ids of every workload's tokenizer
-PROMPT_ROWS = 4096
 LEARNING_RATE = 1e-9
-ACTIVE_SHARE = 0.25  # of the experts
-ATTENTION_INTERVAL = 4  # of a hybrid's layers, each fourth is attention
 DELTA_DIM = 128  # the width of a Gated DeltaNet head's keys and values
 
 
@@ -37,9 +30,22 @@ class Shape:
     num_key_value_heads: int
     head_dim: int
     tie_word_embeddings: bool = True
-    num_experts: int = 0
     vocab_size: int = EOS + 1
-    delta_heads: int = 0  # of a hybrid's Gated DeltaNet layers, for keys and for values
+    # The rest are not passed to the config as they are.
+    experts: int = 0
+    active_experts: int = 0
+    full_interval: int = (
+        1  # each nth layer has full attention; the others are of the next two kinds
+    )
+    window: int = 0
+    delta_heads: int = 0  # of Gated DeltaNet, for keys and for values
+    full_head_dim: int = 0  # if it is not `head_dim`
+    kv_shared_layers: int = 0  # the last ones, which have no keys and an MLP twice as wide
+    per_layer_dim: int = 0  # the width of each layer's own embedding
+
+    def is_full(self, layer: int) -> bool:
+        """Return whether the layer with this index has full attention."""
+        return (layer + 1) % self.full_interval == 0
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,27 @@ class Workload:
 
 
 QWEN3_06B = Shape("qwen3", 1024, 3072, 28, 16, 8, 128)
-QWEN35_08B = Shape("qwen3_5_text", 1024, 3584, 24, 8, 2, 256, vocab_size=248320, delta_heads=16)
+QWEN35_08B = Shape(
+    "qwen3_5_text", 1024, 3584, 24, 8, 2, 256, vocab_size=248320, full_interval=4, delta_heads=16
+)
+GEMMA4_E2B = Shape(
+    *("gemma4_text", 1536, 6144, 35, 8, 1, 256),
+    vocab_size=262144,
+    full_interval=5,
+    window=512,
+    full_head_dim=512,
+    kv_shared_layers=20,
+    per_layer_dim=256,
+)
+GPT_OSS_8_LAYERS = Shape(  # of the 24 in gpt-oss-20b
+    *("gpt_oss", 2880, 2880, 8, 64, 8, 64),
+    tie_word_embeddings=False,
+    vocab_size=201088,
+    experts=32,
+    active_experts=4,
+    full_interval=2,
+    window=128,
+)
 WORKLOADS = {
     "math": Workload(QWEN3_06B),
     "context": Workload(Shape("qwen3", 2048, 6144, 28, 16, 8, 128), 1536, 150, 512),  # Qwen3-1.7B
@@ -68,8 +94,10 @@ WORKLOADS = {
     "llama": Workload(Shape("llama", 2048, 8192, 16, 32, 8, 64)),  # the layers of Llama-3.2-1B
     # The sizes of Qwen2.5-0.5B. For its own model type, transformers would replace the tokenizer.
     "qwen2": Workload(Shape("llama", 896, 4864, 24, 14, 2, 64)),
-    "moe": Workload(Shape("qwen3_moe", 1024, 512, 16, 16, 8, 128, num_experts=16)),
+    "moe": Workload(Shape("qwen3_moe", 1024, 512, 16, 16, 8, 128, experts=16, active_experts=4)),
     "hybrid": Workload(QWEN35_08B),
+    "gemma4": Workload(GEMMA4_E2B),
+    "gpt-oss": Workload(GPT_OSS_8_LAYERS, lora_rank=32),
     "smoke": Workload(Shape("qwen3", 64, 128, 2, 4, 2, 32), 16, 6, 12, prompts=2, samples=4),
 }
 VARIABLE = ("prompts", "samples", "max_tokens", "top_p", "lora_rank", "reward")
@@ -119,9 +147,11 @@ def chosen(args: argparse.Namespace) -> Workload:
 def prepare(args: argparse.Namespace) -> Workload:
     """Return the chosen workload, after writing `model` and `prompts.jsonl` if they are missing."""
     if not (args.folder / "prompts.jsonl").exists():
+        import random_models
+
         # In a process of its own, so that this one holds no device memory.
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            pool.apply(_write, (WORKLOADS[args.workload], args.folder))
+            pool.apply(random_models.write, (WORKLOADS[args.workload], args.folder))
     return chosen(args)
 
 
@@ -134,136 +164,3 @@ def report(tokens: float, seconds: float, steps: int, **more: object) -> None:
     """Print a benchmark's result as one line of JSON."""
     speed, each = round(tokens / seconds, 1), round(seconds / steps, 3)
     print(json.dumps({"response_tokens_per_s": speed, "seconds_per_step": each} | more))
-
-
-def _write(workload: Workload, folder: Path) -> None:
-    separator = " "
-    if isinstance(workload.model, Shape):
-        _write_model(workload, workload.model, folder / "model")
-        if workload.model.delta_heads:
-            words, separator = _write_letter_tokenizer(folder / "model"), ""
-        else:
-            words = _write_tokenizer(folder / "model")
-    else:
-        words = _copy_pretrained(workload.model, folder / "model")
-    generator = random.Random(0)
-    lengths = (generator.uniform(0.75, 1.25) * workload.prompt_tokens for _ in range(PROMPT_ROWS))
-    texts = (separator.join(generator.choices(words, k=round(length))) for length in lengths)
-    (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": t}) + "\n" for t in texts))
-
-
-def _copy_pretrained(name: str, folder: Path) -> list[str]:
-    """Returns words that are one token each."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    AutoModelForCausalLM.from_pretrained(name).save_pretrained(folder)
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    tokenizer.chat_template = None  # so that every framework takes the prompts as they are
-    tokenizer.save_pretrained(folder)
-    texts = tokenizer.batch_decode([[token] for token in range(3000)])
-    return [text[1:] for text in texts if text[:1] == " " and text[1:].isalpha()]
-
-
-def _write_model(workload: Workload, shape: Shape, folder: Path) -> None:
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    sizes = dataclasses.asdict(shape)
-    if experts := sizes.pop("num_experts"):
-        sizes |= {"num_experts": experts, "num_experts_per_tok": int(experts * ACTIVE_SHARE)}
-        sizes |= {"moe_intermediate_size": shape.intermediate_size}
-    if delta_heads := sizes.pop("delta_heads"):
-        sizes |= _hybrid_settings(delta_heads)
-    special = {"bos_token_id": None, "pad_token_id": PAD, "eos_token_id": EOS}
-    config = AutoConfig.for_model(**sizes, **special, max_position_embeddings=16384)
-    torch.manual_seed(0)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.no_grad():
-        model = AutoModelForCausalLM.from_config(config)
-        # Channel 0 of the residual stream is made constant, and it alone drives the EOS logit.
-        table, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-        head[EOS] = 0
-        table[:, 0] = 0.5
-        for name, weight in model.named_parameters():
-            if any(part in name for part in ("o_proj", "out_proj", "down_proj")):
-                weight[..., 0, :] = 0
-        text = torch.randint(PAD, (8, workload.prompt_tokens + min(workload.response_tokens, 512)))
-        states = model.base_model(text)[0][:, workload.prompt_tokens :].flatten(0, 1)
-        logits = states @ head.T
-        logits[:, EOS] = -math.inf
-        drive, rest = states[:, 0], logits.logsumexp(-1)
-        # Newton's method on the log of the mean stopping probability.
-        gain = (rest.mean() - math.log(workload.response_tokens)) / drive.mean()
-        for _ in range(30):
-            stop = (gain * drive - rest).sigmoid()
-            slope = (stop * (1 - stop) * drive).mean() / stop.mean()
-            gain -= (stop.mean() * workload.response_tokens).log() / slope
-        head[EOS, 0] = gain
-    if shape.delta_heads:
-        model = _with_vision_tower(model)
-    model.bfloat16().save_pretrained(folder)
-
-
-def _hybrid_settings(delta_heads: int) -> dict[str, object]:
-    """Return the settings of Qwen3.5 that `Shape` does not hold."""
-    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
-    return {
-        "full_attention_interval": ATTENTION_INTERVAL,
-        "linear_num_key_heads": delta_heads,
-        "linear_num_value_heads": delta_heads,
-        "linear_key_head_dim": DELTA_DIM,
-        "linear_value_head_dim": DELTA_DIM,
-        "rope_parameters": rope | {"mrope_section": [11, 11, 10], "mrope_interleaved": True},
-    }
-
-
-def _with_vision_tower(text_model: Any) -> Any:
-    """Return a Qwen3.5 in the class of its published checkpoints, the only one that vLLM serves."""
-    from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
-
-    text = text_model.config
-    tower = {"depth": 1, "hidden_size": 64, "intermediate_size": 128, "num_heads": 2}
-    config = Qwen3_5Config(
-        text_config=text.to_dict(),
-        vision_config=tower | {"out_hidden_size": text.hidden_size},
-        tie_word_embeddings=text.tie_word_embeddings,
-    )
-    with text_model.device:
-        whole = Qwen3_5ForConditionalGeneration(config)
-    whole.model.language_model = text_model.model
-    whole.lm_head = text_model.lm_head
-    return whole
-
-
-def _write_tokenizer(folder: Path) -> list[str]:
-    """Returns words that are one token each."""
-    import tokenizers
-
-    words = [f"t{i}" for i in range(PAD)]
-    ids = {word: i for i, word in enumerate([*words, "<pad>", "<eos>"])}
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, unk_token="t0"))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    _save_tokenizer(backend, folder)
-    return words
-
-
-def _write_letter_tokenizer(folder: Path) -> list[str]:
-    """Write a byte-level BPE without merges, and return letters, which are one token each.
-
-    For a Qwen3.5, transformers rebuilds any tokenizer as a byte-level BPE.
-    """
-    import tokenizers
-
-    names = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    names += [f"t{i}" for i in range(len(names), PAD)]
-    ids = {name: i for i, name in enumerate([*names, "<pad>", "<eos>"])}
-    _save_tokenizer(tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges=[])), folder)
-    return list(string.ascii_letters)
-
-
-def _save_tokenizer(backend: Any, folder: Path) -> None:
-    from transformers import PreTrainedTokenizerFast
-
-    wrapped = PreTrainedTokenizerFast(
-        tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>"
-    )
-    wrapped.save_pretrained(folder)
