@@ -72,7 +72,7 @@ def test_the_probe_describes_each_layer_and_leaves_the_model_as_it_was():
     delta, attention = support.layers
     assert delta == DeltaLayer("model.layers.0.linear_attn", 2, 4, 8, 12, 4, 80)
     assert attention == AttentionLayer("model.layers.1.self_attn", 4, 2, 16, 16, attention.scoring)
-    assert support.attention.layers == (attention.name,)
+    assert support.attention_layers == (attention,)
     assert torch.equal(model(input_ids=ids).logits, before)
 
 

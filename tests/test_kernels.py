@@ -15,12 +15,12 @@ from rollwise.engines.embedded.requests import Request, Row
 from rollwise.engines.embedded.scheduler import PAGE, Scheduler
 from rollwise.model.attention import Scoring, SegmentLayout
 from rollwise.model.packing import Pack, Tree
-from rollwise.model.support import AttentionShape
+from rollwise.model.support import AttentionLayer
 from rollwise.records import Sample, SamplingParams
 
 pytest.importorskip("triton")
 
-from rollwise.engines.embedded import fused
+from rollwise.engines.embedded import matmuls
 from rollwise.engines.embedded.experts import mix_experts
 from rollwise.engines.embedded.paged_attention import SplitKvLayout, plan_chunks
 from rollwise.model.tile_attention import TileLayout
@@ -35,6 +35,7 @@ CASES = pytest.mark.parametrize(
         pytest.param(16, 8, 128, Scoring(0.1), torch.bfloat16, marks=pytest.mark.gpu),
         pytest.param(14, 2, 64, Scoring(0.1, window=100), torch.bfloat16, marks=pytest.mark.gpu),
         pytest.param(4, 1, 256, Scoring(0.1, softcap=3.0), torch.bfloat16, marks=pytest.mark.gpu),
+        pytest.param(8, 1, 512, Scoring(0.04), torch.bfloat16, marks=pytest.mark.gpu),
     ],
 )
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
@@ -88,7 +89,7 @@ def test_attention_over_the_paged_cache(heads, kv_heads, dim, scoring, dtype):
         scheduler.waiting.append(Request([0] * prompt_length, rows, SamplingParams(999), None))
     requests = scheduler.schedule(steps=4)
     host = describe(requests, 18)
-    plan = plan_chunks(requests, host, 4, AttentionShape((), heads, kv_heads, dim))
+    plan = plan_chunks(requests, host, 4, [AttentionLayer("", heads, kv_heads, dim, dim, scoring)])
     batch = Batch._make(torch.as_tensor(array, device=DEVICE) for array in host)
 
     torch.manual_seed(0)
@@ -151,7 +152,7 @@ FAMILY = {
     "mixtral": EXPERTS | {"num_local_experts": 4},
     "qwen2": {"intermediate_size": 200},  # which splits a product
     "qwen2_moe": EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32},
-    "qwen3": {"hidden_size": 80},
+    "qwen3": {"hidden_size": 80, "attention_bias": True},
     "qwen3_moe": {"mlp_only_layers": [0]},
 }
 EXACT = {"trainer.device": DEVICE, "trainer.dtype": "float32", "trainer.compile": False}
@@ -168,11 +169,11 @@ def decodes_rightly(model):
 @pytest.mark.usefixtures("kernels_anywhere")
 @pytest.mark.parametrize(
     ("architecture", "own_products"),
-    [pytest.param(name, True, marks=ON_GPU) for name in fused.FAMILY]
+    [pytest.param(name, True, marks=ON_GPU) for name in FAMILY]
     + [pytest.param(name, False, marks=ON_GPU) for name in ("qwen2", "qwen3_moe")],
 )
 def test_fused_layers_decode_as_the_models_own_code(architecture, own_products, monkeypatch):
-    monkeypatch.setattr(fused, "has_shared_memory", lambda *_: own_products)
+    monkeypatch.setattr(matmuls, "has_shared_memory", lambda *_: own_products)
     assert decodes_rightly(tiny.model(architecture, **FAMILY[architecture]))
 
 
@@ -181,7 +182,6 @@ def test_fused_layers_decode_as_the_models_own_code(architecture, own_products, 
     ("architecture", "changes"),
     [
         pytest.param("gemma2", {}, marks=ON_GPU),
-        pytest.param("llama", {"attention_bias": True}, marks=ON_GPU),
         pytest.param("llama", {"mlp_bias": True}, marks=ON_GPU),
         pytest.param("qwen3", {"hidden_act": "gelu"}, marks=ON_GPU),
     ],
@@ -192,14 +192,14 @@ def test_other_layers_are_left_to_the_models_own_code(architecture, changes):
 
 @pytest.mark.parametrize("rows", [pytest.param(n, marks=ON_GPU) for n in (3, 40, 70)])
 def test_products_of_awkward_sizes_split_or_gated(rows, monkeypatch):
-    monkeypatch.setattr(fused, "_suits_our_matmul", lambda *_: True)
+    monkeypatch.setattr(matmuls, "_suits_our_matmul", lambda *_: True)
     torch.manual_seed(0)
     x, weight = torch.randn(rows, 300, device=DEVICE), torch.randn(140, 300, device=DEVICE) / 17
-    expected, parts = x.double() @ weight.double().T, fused._matmul(x, weight)
+    expected, parts = x.double() @ weight.double().T, matmuls.matmul(x, weight)
     assert len(parts) > 1
     assert naive.relative_error(parts.sum(0), expected) < 1e-5
     gated = torch.nn.functional.silu(expected[:, :70]) * expected[:, 70:]
-    assert naive.relative_error(fused._gated_matmul(x, weight), gated) < 1e-5
+    assert naive.relative_error(matmuls.gated_matmul(x, weight, "silu"), gated) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -232,7 +232,7 @@ def test_experts_mix_as_in_the_models_own_code(rows, experts, k, width, normalis
 @pytest.mark.usefixtures("kernels_anywhere")
 @pytest.mark.parametrize("architecture", [pytest.param("qwen3_moe", marks=ON_GPU)])
 def test_fused_experts_are_noted_for_replay(architecture, monkeypatch):
-    monkeypatch.setattr(fused, "has_shared_memory", lambda *_: True)
+    monkeypatch.setattr(matmuls, "has_shared_memory", lambda *_: True)
     model = tiny.model(architecture, **FAMILY[architecture])
     engine = tiny.engine(model, EXACT | {"trainer.router_replay": True})
     (group,) = tiny.generate(engine, [5], samples=2, max_tokens=3)

@@ -44,11 +44,11 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_learner_packs_them_and_their_own_code_generates(family):
+def test_the_learner_packs_them_and_the_engine_samples_from_them(family):
     reference, groups = tiny.model(family, **FAMILIES[family]), tiny.made_up_groups(SHAPES)
     learner = tiny.learner(copy.deepcopy(reference))
     assert learner.policy.support.reason == ""
-    assert learner.policy.support.attention is None
+    assert learner.policy.support.paged == (family != "deepseek_v3")
     expected = naive.gradients(reference, groups)
     for recompute in (False, True):
         learner.plan = MemoryPlan(999, 16, recompute)

@@ -40,7 +40,7 @@ def running_ahead(monkeypatch):
         parts = (plain._model, plain._sampler, eos_ids, plain._accelerator, plain._routes)
         generator._decoder = graphs.GraphDecoder(
             *parts,
-            shape=probe_support(model).attention,
+            layers=probe_support(model).attention_layers,
             pages=pages,
             max_rows=16,
             top_k_top_p=TopKTopP(),

@@ -16,7 +16,7 @@ from test_state_slots import DENSE, EXPERTS, hybrid, poisoned, shrink
 
 pytest.importorskip("triton")
 
-from rollwise.engines.embedded import delta_step, fused, graphs
+from rollwise.engines.embedded import delta_step, fused, graphs, matmuls
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EXACT = {"trainer.device": DEVICE, "trainer.dtype": "float32", "trainer.compile": False}
@@ -78,7 +78,7 @@ def test_a_step_changes_the_running_rows_slots_alone(key_heads, heads, key_dim, 
     ("family", "own_products"), [(DENSE, False), (EXPERTS, True), ("qwen3_next", False)]
 )
 def test_decoding_is_the_models_own(family, own_products, monkeypatch):
-    monkeypatch.setattr(fused, "has_shared_memory", lambda *_: own_products)
+    monkeypatch.setattr(matmuls, "has_shared_memory", lambda *_: own_products)
     model = hybrid(family)
     engine = poisoned(tiny.engine(model, EXACT))
     assert bool(engine.generator._decoder.fused) == (family != "qwen3_next")
@@ -89,7 +89,7 @@ def test_wrong_fused_kernels_give_way_to_the_models_own_code(monkeypatch):
     warnings, model = [], hybrid()
     monkeypatch.setattr(probe.DecodeProbe, "check", CHECK)
     monkeypatch.setattr(probe.log, "warning", warnings.append)
-    monkeypatch.setattr(fused, "_gated_delta", lambda _, hidden, __: hidden[None])
+    monkeypatch.setattr(fused, "_gated_delta", lambda _, hidden, __: fused._Branch(hidden[None]))
     engine = tiny.engine(model, EXACT)
     assert not engine.generator._decoder.fused
     assert len(warnings) == 1 and "fused kernels are off" in warnings[0]
@@ -132,17 +132,22 @@ WIDE = {
 @pytest.mark.gpu
 @pytest.mark.parametrize(("family", "fuses"), [(DENSE, True), (DENSE, False), (EXPERTS, True)])
 def test_on_the_gpu_the_engine_is_within_bfloat16_noise(family, fuses, monkeypatch):
+    assert_within_bfloat16_noise(hybrid(family, **WIDE).cuda(), fuses, monkeypatch)
+
+
+def assert_within_bfloat16_noise(exact, fuses, monkeypatch):
     if not fuses:
-        monkeypatch.setattr("rollwise.engines.embedded.graphs.can_fuse", lambda *_: False)
-    exact = hybrid(family, **WIDE).cuda()
+        monkeypatch.setattr(graphs, "can_fuse", lambda *_: False)
     rounded = copy.deepcopy(exact)
     cast_parameters(rounded, torch.bfloat16)
     settings = {"trainer.device": "cuda", "trainer.compile": not fuses, "rollout.max_tokens": 150}
-    engine = poisoned(tiny.engine(copy.deepcopy(exact), settings))
+    engine = tiny.engine(copy.deepcopy(exact), settings)
+    if engine.generator.states:
+        poisoned(engine)
     assert bool(engine.generator._decoder.fused) == fuses
     groups = tiny.generate(engine, [1, 9, 140, 200] * 5, samples=5, max_tokens=150)
     with torch.no_grad():
         expected, noisy = (torch.cat(naive.logprobs(model, groups)) for model in (exact, rounded))
     error, noise = naive.gaps(exact, groups).mean(), (noisy - expected).abs().mean().cpu()
-    print(f"{family}: sampler error {error:.4f}, noise {noise:.4f}")
+    print(f"{exact.config.model_type}: sampler error {error:.4f}, noise {noise:.4f}")
     assert error < 1.5 * noise

@@ -16,7 +16,8 @@ from rollwise.engines.embedded.requests import Request, Row
 from rollwise.engines.embedded.scheduler import Scheduler
 from rollwise.engines.embedded.states import state_bytes, step_states
 from rollwise.errors import RollwiseError
-from rollwise.model.support import AttentionShape, DeltaLayer
+from rollwise.model.attention import Scoring
+from rollwise.model.support import AttentionLayer, DeltaLayer
 from rollwise.records import Group, Sample, SamplingParams
 
 DENSE, EXPERTS = "qwen3_5_text", "qwen3_5_moe_text"
@@ -134,7 +135,7 @@ def test_a_saved_state_continues_in_another_slot():
 
 
 QWEN35_08B = (
-    AttentionShape(("",) * 6, 8, 2, 256),
+    [AttentionLayer("", 8, 2, 256, 256, Scoring(1.0))] * 6,
     [DeltaLayer("", 16, 16, 128, 128, 4, 6144)] * 18,
 )
 

@@ -16,6 +16,7 @@ from rollwise.kernels.overlap import await_inputs
 def route(
     partials_ptr: tl.tensor,
     SPLITS: tl.constexpr,
+    bias_ptr: tl.tensor,
     slots: tl.tensor,
     topk_ids_ptr: tl.tensor,
     topk_weights_ptr: tl.tensor,
@@ -36,6 +37,8 @@ def route(
     logits = sum_splits(
         partials_ptr + row * EXPERTS + experts, experts < EXPERTS, SPLITS, rows * EXPERTS
     )
+    if bias_ptr is not None:
+        logits += tl.load(bias_ptr + experts, mask=experts < EXPERTS, other=0.0)
     logits = logits.to(out_ptr.dtype.element_ty).to(tl.float32)  # as the learner rounds them
     logits = tl.where(experts < EXPERTS, logits, float("-inf"))
     odds = tl.exp(logits - tl.max(logits))
@@ -62,6 +65,7 @@ def route(
 def matmul(
     x_ptr: tl.tensor,
     weights_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
     topk_weights_ptr: tl.tensor,
     counts: tl.tensor,
@@ -69,7 +73,7 @@ def matmul(
     rows: tl.tensor,
     width: tl.tensor,
     inner: tl.tensor,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ASSIGNMENTS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
@@ -77,12 +81,15 @@ def matmul(
 ) -> None:
     """Multiply the inputs of one expert's assignments by that expert's weight.
 
-    With GATED this is the gate-up projection and its activation. Otherwise it is the down
-    projection, scaled by the router's weights.
+    With an ACTIVATION this is the gate-up projection. Otherwise it is the down projection,
+    scaled by the router's weights.
     """
+    GATED: tl.constexpr = ACTIVATION is not None
     expert = tl.program_id(1)
-    columns, weight_rows = weight_block(width, GATED, COLUMNS)
-    weights = weights_ptr + (expert * width * (2 if GATED else 1) + weight_rows) * inner
+    columns, weight_rows = weight_block(width, ACTIVATION, COLUMNS)
+    weight_rows += expert * width * (2 if GATED else 1)
+    weights = weights_ptr + weight_rows * inner
+    bias = None if bias_ptr is None else tl.load(bias_ptr + weight_rows)
     await_inputs(OVERLAP)
     count = tl.load(counts + expert)
     for first in range(0, count, ASSIGNMENTS):
@@ -91,7 +98,7 @@ def matmul(
             assignments_ptr + expert * rows + indices, mask=indices < count, other=0
         )
         inputs = x_ptr + (assignments % rows if GATED else assignments) * inner
-        out = matmul_tile(inputs, indices < count, weights, 0, inner, inner, GATED, STEP)
+        out = matmul_tile(inputs, indices < count, weights, bias, 0, inner, inner, ACTIVATION, STEP)
         if not GATED:
             out *= tl.load(topk_weights_ptr + assignments, mask=indices < count, other=0.0)
         inside = (indices < count) & (columns < width)

@@ -11,6 +11,8 @@ from torch import Tensor
 from rollwise.kernels.overlap import await_inputs, prefetch
 
 TILE_ROWS, TILE_COLUMNS, STEP_BYTES = 64, 64, 256  # per matmul program, tuned on an H200
+# A gated MLP's activation is None, "silu", "gelu" (its tanh form) or "clamped" (gpt-oss's SwiGLU).
+CLAMPED_ALPHA, CLAMPED_LIMIT = tl.constexpr(1.702), tl.constexpr(7.0)
 
 
 def tile_for(rows: int, x: Tensor) -> tuple[int, int]:
@@ -30,22 +32,34 @@ def sum_splits(
 
 
 @triton.jit
-def _silu_and_mul(gates: tl.tensor, ups: tl.tensor) -> tl.tensor:
-    return gates * tl.sigmoid(gates) * ups
+def _activate(gates: tl.tensor, ups: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Return activation(gates) * ups, for float32 gates."""
+    if ACTIVATION == "silu":
+        inner = gates
+    elif ACTIVATION == "gelu":  # (1 + tanh(x)) / 2 is sigmoid(2 x), and this is 2 sqrt(2 / pi)
+        inner = 1.5957691216057308 * (gates + 0.044715 * gates * gates * gates)
+    else:
+        gates = tl.minimum(gates, CLAMPED_LIMIT)
+        inner = CLAMPED_ALPHA * gates
+        ups = tl.maximum(tl.minimum(ups, CLAMPED_LIMIT), -CLAMPED_LIMIT) + 1
+    return gates * tl.sigmoid(inner) * ups
 
 
 @triton.jit
 def weight_block(
-    width: tl.tensor, GATED: tl.constexpr, COLUMNS: tl.constexpr
+    width: tl.tensor, ACTIVATION: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return this program's output columns, and the rows of the weight that produce them."""
     block, lanes = tl.program_id(0), tl.arange(0, COLUMNS)
-    if GATED:  # a gate column and its up column take neighbouring lanes
-        columns = block * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
-        weight_rows = tl.minimum(block * (COLUMNS // 2) + lanes // 2, width - 1) + lanes % 2 * width
-    else:
+    if ACTIVATION is None:
         columns = block * COLUMNS + lanes
         weight_rows = tl.minimum(columns, width - 1)
+    else:  # a gate column and its up column take neighbouring lanes
+        columns = block * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
+        pairs = tl.minimum(block * (COLUMNS // 2) + lanes // 2, width - 1)
+        # In gpt-oss they are neighbours in the weight too. In the others the gates come first.
+        INTERLEAVED: tl.constexpr = ACTIVATION == "clamped"
+        weight_rows = 2 * pairs + lanes % 2 if INTERLEAVED else pairs + lanes % 2 * width
     return columns[None, :], weight_rows.to(tl.int64)
 
 
@@ -54,16 +68,18 @@ def matmul_tile(
     inputs: tl.tensor,
     valid: tl.tensor,
     weights: tl.tensor,
+    bias: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
     inner: tl.tensor,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
     """Return x @ w.T over the inner range [start, end), as [rows, columns].
 
-    `inputs`, [rows, 1], and `weights`, [columns], point to the starts of the rows of x and w. With
-    GATED the result is silu(gate) * up, which has half as many columns.
+    `inputs`, [rows, 1], and `weights`, [columns], point to the starts of the rows of x and w.
+    `bias` is None or [columns]. With an ACTIVATION the result is activation(gate) * up, which has
+    half as many columns.
     """
     # The weight is the left operand, for which the tensor cores want at least 64 rows.
     total = tl.zeros([weights.shape[0], inputs.shape[0]], tl.float32)
@@ -72,10 +88,12 @@ def matmul_tile(
         weight = tl.load(weights[:, None] + at, mask=at < inner, other=0.0)
         x = tl.load(inputs + at, mask=valid & (at < inner), other=0.0)
         total = tl.dot(weight, tl.trans(x), total, input_precision="ieee")
+    if bias is not None:
+        total += bias[:, None]
     out = tl.trans(total)
-    if GATED:
+    if ACTIVATION is not None:
         gates, ups = tl.split(tl.reshape(out, [out.shape[0], out.shape[1] // 2, 2]))
-        out = _silu_and_mul(gates, ups)
+        out = _activate(gates, ups, ACTIVATION)
     return out
 
 
@@ -88,15 +106,15 @@ def matmul(
     width: tl.tensor,
     inner: tl.tensor,
     span: tl.tensor,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Compute one split of x @ weight.T. With GATED, store silu(first half) * second half."""
+    """Compute one split of x @ weight.T. An ACTIVATION gates the second half by the first."""
     split = tl.program_id(1)
-    columns, weight_rows = weight_block(width, GATED, COLUMNS)
+    columns, weight_rows = weight_block(width, ACTIVATION, COLUMNS)
     start, end = split * span, tl.minimum(split * span + span, inner)
     weights = weight_ptr + weight_rows * inner
     if OVERLAP:
@@ -104,42 +122,55 @@ def matmul(
     await_inputs(OVERLAP)
 
     row = tl.program_id(2) * ROWS + tl.arange(0, ROWS)[:, None]
-    out = matmul_tile(x_ptr + row * inner, row < rows, weights, start, end, inner, GATED, STEP)
+    inputs = x_ptr + row * inner
+    out = matmul_tile(inputs, row < rows, weights, None, start, end, inner, ACTIVATION, STEP)
     targets = out_ptr + (split * rows + row) * width + columns
     tl.store(targets, out.to(out_ptr.dtype.element_ty), mask=(row < rows) & (columns < width))
 
 
 @triton.jit
-def silu_and_mul(
-    gate_up_ptr: tl.tensor,
+def activate_and_mul(
+    gates_ptr: tl.tensor,
+    SPLITS: tl.constexpr,
+    GATES_STRIDE: tl.constexpr,
+    ups_ptr: tl.tensor,
+    UPS_STRIDE: tl.constexpr,
     out_ptr: tl.tensor,
+    ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Compute silu(gate) * up, for a gate-up matmul that was done outside these kernels."""
+    """Compute activation(gates) * ups, where the gates are partial sums. Strides are of rows."""
     row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate_up, valid = gate_up_ptr + row * 2 * WIDTH + columns, columns < WIDTH
+    valid, stride = columns < WIDTH, tl.num_programs(0) * GATES_STRIDE
     await_inputs(OVERLAP)
-    out = _silu_and_mul(
-        tl.load(gate_up, mask=valid).to(tl.float32), tl.load(gate_up + WIDTH, mask=valid)
-    )
+    gates = sum_splits(gates_ptr + row * GATES_STRIDE + columns, valid, SPLITS, stride)
+    out = _activate(gates, tl.load(ups_ptr + row * UPS_STRIDE + columns, mask=valid), ACTIVATION)
     tl.store(out_ptr + row * WIDTH + columns, out.to(out_ptr.dtype.element_ty), mask=valid)
 
 
 @triton.jit
 def _load_gain(pointers: tl.tensor, valid: tl.tensor, ZERO_CENTRED: tl.constexpr) -> tl.tensor:
     """Load what a norm scales by: its weight, or 1 + weight if that is centred on zero."""
-    gain = tl.load(pointers, mask=valid)
+    gain = tl.load(pointers, mask=valid, other=0.0)
     if ZERO_CENTRED:
         gain = 1 + gain.to(tl.float32)
     return gain
 
 
 @triton.jit
+def _rms_norm(x: tl.tensor, WIDTH: tl.constexpr, EPSILON: tl.constexpr) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + EPSILON)
+
+
+@triton.jit
 def add_rms_norm(
     partials_ptr: tl.tensor,
     SPLITS: tl.constexpr,
+    bias_ptr: tl.tensor,
+    post_norm_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
     residual_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -149,16 +180,33 @@ def add_rms_norm(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Add a row's partial sums to the residual in place, and store the RMS norm of the result."""
+    """Compute `residual = (residual + post_norm(sum + bias)) * scale`, and store its RMS norm.
+
+    The sum is that of a row's partial sums. A step whose pointer is None is left out.
+    """
     columns = tl.arange(0, BLOCK)
     offsets, valid = tl.program_id(0) * WIDTH + columns, columns < WIDTH
-    weight = _load_gain(weight_ptr + columns, valid, ZERO_CENTRED)
+    if weight_ptr is not None:
+        weight = _load_gain(weight_ptr + columns, valid, ZERO_CENTRED)
+    if bias_ptr is not None:
+        bias = tl.load(bias_ptr + columns, mask=valid, other=0.0)
+    if post_norm_ptr is not None:
+        post_weight = _load_gain(post_norm_ptr + columns, valid, ZERO_CENTRED)
+    if scale_ptr is not None:
+        scale = tl.load(scale_ptr)
     await_inputs(OVERLAP)
     residual = sum_splits(partials_ptr + offsets, valid, SPLITS, tl.num_programs(0) * WIDTH)
+    if bias_ptr is not None:
+        residual += bias
+    if post_norm_ptr is not None:
+        residual = _rms_norm(residual, WIDTH, EPSILON) * post_weight
     residual += tl.load(residual_ptr + offsets, mask=valid, other=0.0)
+    if scale_ptr is not None:
+        residual *= scale
     tl.store(residual_ptr + offsets, residual.to(residual_ptr.dtype.element_ty), mask=valid)
-    out = residual * tl.rsqrt(tl.sum(residual * residual) / WIDTH + EPSILON) * weight
-    tl.store(out_ptr + offsets, out.to(out_ptr.dtype.element_ty), mask=valid)
+    if weight_ptr is not None:
+        out = _rms_norm(residual, WIDTH, EPSILON) * weight
+        tl.store(out_ptr + offsets, out.to(out_ptr.dtype.element_ty), mask=valid)
 
 
 @triton.jit
@@ -177,10 +225,12 @@ def rotate_and_cache(
     values_ptr: tl.tensor,
     EPSILON: tl.constexpr,
     ZERO_CENTRED: tl.constexpr,
+    NORM_VALUES: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     ROTATED: tl.constexpr,
+    ANGLES: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -190,7 +240,8 @@ def rotate_and_cache(
     It applies the bias, the QK norm and the rotary embedding, where a head has them. A head is held
     as its two halves, which the rotation mixes. HALF is DIM / 2 rounded up to a power of two.
     Only the first ROTATED numbers of a head are rotated. With `gates_ptr`, each query head is
-    followed by its output gate, whose sigmoid is stored there.
+    followed by its output gate, whose sigmoid is stored there. With NORM_VALUES, values get a norm
+    without weights. KV_HEADS is 0 for a layer that reads the keys of another.
     """
     ALL: tl.constexpr = HEADS + 2 * KV_HEADS
     heads, row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.program_id(1)
@@ -215,7 +266,7 @@ def rotate_and_cache(
         b += tl.load(bias_ptr + places * DIM + high, mask=valid, other=0.0)
     await_inputs(OVERLAP)
 
-    angles = row * ROTATED + low
+    angles = row * ANGLES + low  # a row may hold each angle twice
     cos, sin = tl.load(cos_ptr + angles, mask=rotates), tl.load(sin_ptr + angles, mask=rotates)
     if ROTATED < DIM:
         cos, sin = (
@@ -237,6 +288,8 @@ def rotate_and_cache(
     if query_norm_ptr is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / DIM + EPSILON)
         c, d = a * scale * gain_a, b * scale * gain_b
+        if NORM_VALUES:
+            a, b = a * scale, b * scale
     a, b = tl.where(is_value, a, c * cos - d * sin), tl.where(is_value, b, d * cos + c * sin)
     targets = tl.where(is_value, values_ptr + cached - KV_HEADS * DIM, keys_ptr + cached)
     targets = tl.where(is_query, query_ptr + (row * HEADS + heads) * DIM, targets)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from rollwise.kernels.overlap import await_inputs, prefetch
-from rollwise.kernels.tile_kernels import load_rows, score, softmax_step, store_rows
+from rollwise.kernels.tile_kernels import LOG2_E, load_rows, score, softmax_step, store_rows
 
 # A chunk's fields: first row, number of rows, start of its page table, first key, end of its keys,
 # index of its partial result, and whether its keys are the trunk's.
@@ -68,6 +68,9 @@ def attend_chunk(
     if WINDOW > 0:
         oldest = tl.load(lengths + rows, mask=live, other=0) - WINDOW
         oldest += tl.load(trunk_lengths + rows, mask=live, other=0) * tl.load(chunk + 6)
+        # Keys that have left the windows of all these rows are not read.
+        first_seen = tl.maximum(tl.min(tl.where(live, oldest, end)), start)
+        start = first_seen.to(tl.int32) // STEP * STEP
 
     summed = tl.zeros([BLOCK, WIDTH], tl.float32)
     peak = tl.full([BLOCK], -1e30, tl.float32)
@@ -93,6 +96,7 @@ def attend_chunk(
 def merge(
     partial_ptr: tl.tensor,
     partial_lse_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
     gates_ptr: tl.tensor,
     out_ptr: tl.tensor,
     counts: tl.tensor,
@@ -109,6 +113,9 @@ def merge(
     await_inputs(OVERLAP)
     summed = tl.zeros([BLOCK, WIDTH], tl.float32)
     peak, total = tl.full([BLOCK], -1e30, tl.float32), tl.zeros([BLOCK], tl.float32)
+    if sinks_ptr is not None:  # a sink is one more score, whose value is zero
+        peak = tl.load(sinks_ptr + heads, mask=live, other=0.0).to(tl.float32) * LOG2_E
+        total += 1
     for nth in tl.static_range(PARTIALS):  # unrolled, so that all loads are under way at once
         partials, valid = targets * PARTIALS + nth, live & (nth < tl.full([BLOCK], count, tl.int32))
         lse = tl.load(partial_lse_ptr + partials, mask=valid, other=-1e30)

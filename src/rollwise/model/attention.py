@@ -41,28 +41,29 @@ class Scoring:
         distance = query_positions - key_positions
         return (distance >= 0) & (distance < self.window) if self.window else distance >= 0
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
-        """Return masked attention. The inputs are [batch, heads, tokens, head_dim]."""
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor, sinks: Tensor | None
+    ) -> Tensor:
+        """Return masked attention. The inputs are [batch, heads, tokens, head_dim], and [heads]."""
         repeats = query.shape[1] // key.shape[1]
         if repeats > 1:
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-        if not self.softcap:
+        if sinks is not None:
+            sinks = sinks[:, None]
+        elif not self.softcap:
             return scaled_dot_product_attention(query, key, value, visible, scale=self.scale)
-        return self.weights(query @ key.mT, visible).to(value.dtype) @ value
+        return self.weights(query @ key.mT, visible, sinks).to(value.dtype) @ value
 
-    def attend_with_sinks(
-        self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor, sinks: Tensor
-    ) -> Tensor:
-        """Return `attend`, with each head's sink as one more score, whose value is zero."""
-        repeats = query.shape[1] // key.shape[1]
-        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-        scores = self._scores(query @ key.mT, visible)
-        sinks = sinks.float()[:, None, None].expand(*scores.shape[:-1], 1)
-        return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1].to(value.dtype) @ value
+    def weights(self, products: Tensor, visible: Tensor, sinks: Tensor | None = None) -> Tensor:
+        """Return the attention weights, in float32, from the dot products of queries and keys.
 
-    def weights(self, products: Tensor, visible: Tensor) -> Tensor:
-        """Return the attention weights, in float32, from the dot products of queries and keys."""
-        return self._scores(products, visible).softmax(-1)
+        A sink is one more score, whose value is zero. `sinks` is broadcast over the queries.
+        """
+        scores = self._scores(products, visible)
+        if sinks is None:
+            return scores.softmax(-1)
+        sinks = sinks.float().expand(scores.shape[:-1])[..., None]
+        return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
 
     def _scores(self, products: Tensor, visible: Tensor) -> Tensor:
         scores = products.float() * self.scale
@@ -74,9 +75,18 @@ class Layout(Protocol):
     """What each token of a forward pass attends to, and a way to compute that attention."""
 
     def attend(
-        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scoring: Scoring,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """Return one layer's attention output. All tensors are [tokens, heads, head_dim]."""
+        """Return one layer's attention output.
+
+        `sinks` is [heads], and all other tensors are [tokens, heads, head_dim].
+        """
 
     def gated_delta(
         self, module: Any, mixed_qkv: Tensor, log_decay: Tensor, beta: Tensor
@@ -101,7 +111,7 @@ class SegmentLayout:
         scoring: Scoring,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Return one layer's attention output; see `Layout.attend`. `sinks` is [heads]."""
+        """Return one layer's attention output; see `Layout.attend`."""
         # One split has one `cat` as its backward pass; each slice would have a full-size tensor.
         lengths = [segment.end - segment.start for segment in self._pack.segments]
         queries, keys, values = (_heads_first(t).split(lengths, 2) for t in (query, key, value))
@@ -112,12 +122,7 @@ class SegmentLayout:
             seen_values = torch.cat([values[i] for i in path], 2)
             places = torch.arange(seen_keys.shape[2], device=query.device)
             visible = scoring.visible(places[-length:, None], places)
-            inputs = (queries[index], seen_keys, seen_values, visible)
-            output = (
-                scoring.attend(*inputs)
-                if sinks is None
-                else scoring.attend_with_sinks(*inputs, sinks)
-            )
+            output = scoring.attend(queries[index], seen_keys, seen_values, visible, sinks)
             outputs.append(output[0].transpose(0, 1))
         return torch.cat(outputs)
 
@@ -202,9 +207,7 @@ def _attend(
         raise NotImplementedError("a mask of the model's own")
     scoring = Scoring(scaling or query.shape[-1] ** -0.5, sliding_window or 0, softcap or 0.0)
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    # Only the layouts for packs take sinks, since the engine leaves such models to their own code.
-    sinks = {} if s_aux is None else {"sinks": s_aux}
-    return layout.attend(module, query, key, value, scoring, **sinks)[None], None
+    return layout.attend(module, query, key, value, scoring, s_aux)[None], None
 
 
 AttentionInterface.register(NAME, _attend)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rollwise.device import internals
+from rollwise.errors import RollwiseError
 from rollwise.model.attention import Scoring, SegmentLayout, hidden_states, our_attention
 from rollwise.model.gated_delta_modules import delta_modules
 from rollwise.model.head import ChunkedHead
@@ -15,7 +16,6 @@ from rollwise.model.padding_probe import PaddingSupport, probe_padding
 
 TOLERANCE = 1e-3  # relative; float32 rounding stays far below it
 MAX_HEAD_DIM = 512
-MAX_SHAPE_DIM = 256  # in an AttentionShape, which the engine's kernels must handle too
 _PROMPT = 7  # tokens in the probe's prompt
 _RESPONSES = (5, 6)  # tokens in each of its responses
 
@@ -31,6 +31,7 @@ class AttentionLayer:
     value_dim: int
     scoring: Scoring
     sinks: bool = False  # whether each head has a learned score that joins its softmax
+    keys_from: str | None = None  # an earlier layer, if this one reads its keys and values
 
 
 @dataclass(frozen=True)
@@ -44,17 +45,6 @@ class DeltaLayer:
     value_dim: int  # of one head
     conv_width: int
     conv_channels: int
-
-
-@dataclass(frozen=True)
-class AttentionShape:
-    """A model's attention layers, where all of them have the same heads."""
-
-    layers: tuple[str, ...]  # names of the attention modules
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scorings: tuple[Scoring, ...] = ()  # of each layer
 
 
 @dataclass(frozen=True)
@@ -78,18 +68,18 @@ class ModelSupport:
         return tuple(layer for layer in self.layers if isinstance(layer, DeltaLayer))
 
     @property
-    def attention(self) -> AttentionShape | None:
-        """The attention layers, if all are alike, without sinks and with values as wide as keys."""
-        layers = [layer for layer in self.layers if isinstance(layer, AttentionLayer)]
-        shapes = {(layer.heads, layer.kv_heads, layer.key_dim, layer.value_dim) for layer in layers}
-        if len(shapes) != 1 or any(layer.sinks for layer in layers):
-            return None
-        heads, kv_heads, key_dim, value_dim = shapes.pop()
-        if key_dim != value_dim or key_dim > MAX_SHAPE_DIM:
-            return None
-        names = tuple(layer.name for layer in layers)
-        scorings = tuple(layer.scoring for layer in layers)
-        return AttentionShape(names, heads, kv_heads, key_dim, scorings)
+    def attention_layers(self) -> tuple[AttentionLayer, ...]:
+        """The layers with softmax attention, in order."""
+        return tuple(layer for layer in self.layers if isinstance(layer, AttentionLayer))
+
+    @property
+    def paged(self) -> bool:
+        """Whether the embedded engine can decode over its paged cache.
+
+        Latent attention, whose values are narrower than its keys, cannot.
+        """
+        layers = self.attention_layers
+        return bool(layers) and all(layer.key_dim == layer.value_dim for layer in layers)
 
 
 @torch.no_grad()
@@ -98,10 +88,24 @@ def probe_support(model: Any, wanted: bool = True) -> ModelSupport:
 
     `wanted` is whether the fast path should be tried at all.
     """
+    _require_shared_keys(model)
     support = _probe_fast_path(model, wanted)
-    if support.attention:
+    if support.paged:
         return support
     return replace(support, padding=probe_padding(model))
+
+
+def _require_shared_keys(model: Any) -> None:
+    """Refuse a transformers in which layers share their keys only while there is a cache."""
+    if not getattr(model.config.get_text_config(), "num_kv_shared_layers", 0):
+        return
+    ids = torch.arange(_PROMPT, device=model.device)[None]
+    without, with_cache = (model(input_ids=ids, use_cache=use).logits for use in (False, True))
+    if not _close(without, with_cache):
+        raise RollwiseError(
+            "this version of transformers computes the model's layers with shared keys wrongly in "
+            "training; run `pip install --upgrade transformers`"
+        )
 
 
 def _probe_fast_path(model: Any, wanted: bool) -> ModelSupport:
@@ -146,6 +150,7 @@ class _RecordingLayout(SegmentLayout):
     def __init__(self, pack: Pack, model: nn.Module) -> None:
         super().__init__(pack)
         self._names = {module: name for name, module in model.named_modules()}
+        self._keys: dict[str, Tensor] = {}  # kept alive, so that no two have the same address
         self.layers: list[AttentionLayer | DeltaLayer] = []
 
     def attend(
@@ -158,7 +163,10 @@ class _RecordingLayout(SegmentLayout):
         sinks: Tensor | None = None,
     ) -> Tensor:
         sizes = (query.shape[1], key.shape[1], key.shape[2], value.shape[2])
-        self.layers.append(AttentionLayer(self._names[module], *sizes, scoring, sinks is not None))
+        name = self._names[module]
+        keys_from = next((other for other, seen in self._keys.items() if key.is_set_to(seen)), None)
+        self._keys[name] = key
+        self.layers.append(AttentionLayer(name, *sizes, scoring, sinks is not None, keys_from))
         return super().attend(module, query, key, value, scoring, sinks)
 
     def gated_delta(

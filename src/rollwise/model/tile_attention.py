@@ -68,7 +68,7 @@ class TileLayout:
         scoring: Scoring,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Return one layer's attention output; see `Layout.attend`. `sinks` is [heads]."""
+        """Return one layer's attention output; see `Layout.attend`."""
         value_dim = value.shape[2]
         if value_dim < key.shape[2]:  # as in latent attention; the kernels know only one width
             value = pad(value, (0, key.shape[2] - value_dim))

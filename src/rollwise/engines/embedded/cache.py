@@ -3,6 +3,7 @@
 A slot is the place of one token in the cache: page * PAGE + the offset within the page.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,28 +15,36 @@ from rollwise.engines.embedded.batch import Batch
 from rollwise.engines.embedded.scheduler import PAGE
 from rollwise.engines.embedded.states import step_states
 from rollwise.model.attention import Layout, Scoring
-from rollwise.model.support import AttentionShape
+from rollwise.model.support import AttentionLayer
 
 
-def page_bytes(shape: AttentionShape, dtype: torch.dtype) -> int:
+def page_bytes(layers: Sequence[AttentionLayer], dtype: torch.dtype) -> int:
     """Return the size of one page of keys and values, over all layers."""
-    return 2 * len(shape.layers) * PAGE * shape.kv_heads * shape.head_dim * dtype.itemsize
+    keys = sum(layer.kv_heads * layer.key_dim for layer in layers if not layer.keys_from)
+    return 2 * PAGE * keys * dtype.itemsize
 
 
-def attach_cache(model: Any, shape: AttentionShape, pages: int, accelerator: Accelerator) -> None:
+def attach_cache(
+    model: Any, layers: Sequence[AttentionLayer], pages: int, accelerator: Accelerator
+) -> None:
     """Give each attention module `paged_keys` and `paged_values`, [slots, kv_heads, head_dim].
 
     Each module has its own tensors, since indexing one shared cache by layer number would make
-    torch compile each layer separately.
+    torch compile each layer separately. One that reads another's keys has `writes_cache` off.
     """
-    size = ((pages + 1) * PAGE, shape.kv_heads, shape.head_dim)
-    for name in shape.layers:
+    for layer in layers:
+        module = model.get_submodule(layer.name)
+        module.writes_cache = layer.keys_from is None
         for buffer in ("paged_keys", "paged_values"):
-            # It is left uninitialised, so that a CPU commits only the pages that get used.
-            cache = torch.empty(size, dtype=accelerator.dtype, device=accelerator.device)
-            cache[:PAGE] = 0
+            if layer.keys_from:
+                cache = getattr(model.get_submodule(layer.keys_from), buffer)
+            else:
+                # It is left uninitialised, so that a CPU commits only the pages that get used.
+                size = ((pages + 1) * PAGE, layer.kv_heads, layer.key_dim)
+                cache = torch.empty(size, dtype=accelerator.dtype, device=accelerator.device)
+                cache[:PAGE] = 0
             # As a registered buffer its size, which differs from run to run, would be compiled in.
-            setattr(model.get_submodule(name), buffer, accelerator.varying(cache))
+            setattr(module, buffer, accelerator.varying(cache))
 
 
 def slots_of(pages: list[int], length: int) -> np.ndarray:
@@ -55,12 +64,19 @@ class Caching:
         self._slots, self._layout = slots, layout
 
     def attend(
-        self, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+        self,
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scoring: Scoring,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Store each token's key and value in its slot, and return the attention output."""
-        module.paged_keys[self._slots] = key.to(module.paged_keys.dtype)
-        module.paged_values[self._slots] = value.to(module.paged_values.dtype)
-        return self._layout.attend(module, query, key, value, scoring)
+        if module.writes_cache:
+            module.paged_keys[self._slots] = key.to(module.paged_keys.dtype)
+            module.paged_values[self._slots] = value.to(module.paged_values.dtype)
+        return self._layout.attend(module, query, key, value, scoring, sinks)
 
     def gated_delta(
         self, module: Any, mixed_qkv: Tensor, log_decay: Tensor, beta: Tensor
@@ -99,7 +115,13 @@ class GatherLayout:
         self._positions = torch.cat([shared.where(shared < forks, self._last + 1), forks + own], 1)
 
     def attend(
-        self, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+        self,
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scoring: Scoring,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Return the attention of `query`, [rows, heads, head_dim], over each row's cache."""
         # Grouped-query attention: [rows, kv_heads, queries per KV head, head_dim].
@@ -111,7 +133,8 @@ class GatherLayout:
             grouped @ _gather(module.paged_keys, own).mT,
         ]
         visible = scoring.visible(self._last, self._positions)[:, None, None]
-        weights = scoring.weights(torch.cat(scores, -1), visible)
+        sinks = None if sinks is None else sinks.view(grouped.shape[1:3])
+        weights = scoring.weights(torch.cat(scores, -1), visible, sinks)
         of_trunk, of_own = weights.split([trunk.shape[-1], own.shape[-1]], -1)
         output = self._with_trunks(of_trunk, _gather(module.paged_values, trunk))
         output += of_own @ _gather(module.paged_values, own)

@@ -55,10 +55,10 @@ class EmbeddedEngine:
         sampler = Sampler(accelerator)
         endings = Endings(eos_ids, tokenizer)
         self.generator: PagedGenerator | PlainGenerator
-        if support.attention:
+        if support.paged:
             self.generator = PagedGenerator(
                 model,
-                support.attention,
+                support.attention_layers,
                 support.delta_layers,
                 sampler,
                 endings,

@@ -14,13 +14,14 @@ from rollwise.algorithms.distribution import TopKTopP
 from rollwise.device.accelerator import Accelerator
 from rollwise.engines.embedded.batch import ADVANCING, Batch, describe
 from rollwise.engines.embedded.decoder import Decoder, Draw
-from rollwise.engines.embedded.fused import FusedLayers, can_fuse
+from rollwise.engines.embedded.fusable import can_fuse
+from rollwise.engines.embedded.fused import FusedLayers
 from rollwise.engines.embedded.paged_attention import SplitKvLayout, plan_chunks
 from rollwise.engines.embedded.requests import Request, Row
 from rollwise.engines.embedded.routes import RouteCache
 from rollwise.engines.embedded.sampler import Sampler
 from rollwise.engines.embedded.states import StateCache
-from rollwise.model.support import AttentionShape
+from rollwise.model.support import AttentionLayer
 
 SMALLEST_BATCH = 8
 MAX_GRAPH_SETS = 4  # one for each pair of top-k and top-p; the least recently used is dropped
@@ -51,19 +52,19 @@ class GraphDecoder(Decoder):
         routes: RouteCache | None,
         states: StateCache | None = None,
         *,
-        shape: AttentionShape,
+        layers: Sequence[AttentionLayer],
         pages: int,
         max_rows: int,
         top_k_top_p: TopKTopP,
     ) -> None:
         """Compile and capture every batch size for `top_k_top_p`, so that no step has to."""
         super().__init__(model, sampler, eos_ids, accelerator, routes, states)
-        self._shape = shape
+        self._layers = layers
         self._sizes = _batch_sizes(max_rows)
         self.fused = None
-        if can_fuse(model, shape):
+        if can_fuse(model, layers):
             with torch.no_grad():
-                self.fused = FusedLayers(model, shape, accelerator, routes)
+                self.fused = FusedLayers(model, layers, accelerator, routes)
         self._pool = torch.cuda.graph_pool_handle()
         self._page_list = torch.zeros(pages + 1, dtype=torch.int64, device=accelerator.device)
         self._graph_sets: dict[TopKTopP, dict[int, _Bucket]] = {}  # least recently used first
@@ -147,7 +148,7 @@ class GraphDecoder(Decoder):
 
     def _inputs(self, requests: Sequence[Request], size: int, steps: int) -> list[np.ndarray]:
         batch = describe(requests, size)
-        return [*batch, *plan_chunks(requests, batch, steps, self._shape)]
+        return [*batch, *plan_chunks(requests, batch, steps, self._layers)]
 
     def _captured(self, step: Callable[[], Draw]) -> Callable[[], Draw]:
         """Return a function that replays `step` as a CUDA graph, or `step` if it cannot be one."""

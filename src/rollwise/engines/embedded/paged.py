@@ -23,7 +23,7 @@ from rollwise.engines.embedded.states import StateCache
 from rollwise.model.attention import use_our_attention
 from rollwise.model.layers import install_runners
 from rollwise.model.routing import Routers
-from rollwise.model.support import AttentionShape, DeltaLayer
+from rollwise.model.support import AttentionLayer, DeltaLayer
 
 
 class _Burst(NamedTuple):
@@ -39,7 +39,7 @@ class PagedGenerator:
     def __init__(
         self,
         model: Any,
-        shape: AttentionShape,
+        attention_layers: Sequence[AttentionLayer],
         delta_layers: Sequence[DeltaLayer],
         sampler: Sampler,
         endings: Endings,
@@ -59,9 +59,9 @@ class PagedGenerator:
         self.projections = Projections(model, accelerator)
         install_runners(model, accelerator)
         pages, rows = cache_size(
-            model, shape, delta_layers, accelerator, rollout, longest_prompt, memory
+            model, attention_layers, delta_layers, accelerator, rollout, longest_prompt, memory
         )
-        attach_cache(model, shape, pages, accelerator)
+        attach_cache(model, attention_layers, pages, accelerator)
         self.states = StateCache(model, delta_layers, rows, accelerator) if delta_layers else None
         self.scheduler = Scheduler(pages, rows)
         self._routes = None
@@ -78,7 +78,7 @@ class PagedGenerator:
                 accelerator,
                 self._routes,
                 self.states,
-                shape=shape,
+                layers=attention_layers,
                 pages=pages,
                 max_rows=rows,
                 top_k_top_p=TopKTopP(rollout.top_k, rollout.top_p),

@@ -15,7 +15,7 @@ from rollwise.engines.embedded.scheduler import PAGE, pages_for
 from rollwise.kernels import paged_kernels
 from rollwise.kernels.overlap import launch_options
 from rollwise.model.attention import Scoring
-from rollwise.model.support import AttentionShape
+from rollwise.model.support import AttentionLayer
 from rollwise.model.tile_attention import (
     LARGE_SHARED_MEMORY,
     has_room_for_large_blocks,
@@ -30,20 +30,20 @@ MERGED_HEADS = 4
 NARROW_HEAD, WIDE_HEAD = 128, 256  # the widest heads of the two sets of tuned program sizes
 
 
-def max_chunks(rows: int, shape: AttentionShape) -> int:
-    """Return an upper bound on the chunks of a batch, which is the fixed size of its plan."""
-    return 2 * rows + PROGRAMS // shape.kv_heads
-
-
 def plan_chunks(
-    requests: Sequence[Request], batch: Batch[np.ndarray], steps: int, shape: AttentionShape
+    requests: Sequence[Request],
+    batch: Batch[np.ndarray],
+    steps: int,
+    layers: Sequence[AttentionLayer],
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Plan the split-KV chunks for the next `steps` decode steps.
+    """Plan the split-KV chunks for the next `steps` decode steps. All layers follow this plan.
 
-    Return the chunks, [max_chunks, 7], and the number of partial results of each row, [rows].
+    Return the chunks, [chunks, 7], and the number of partial results of each row, [rows]. The
+    chunks are padded to a number that depends only on the size of the batch.
     """
-    queries_per_kv = shape.heads // shape.kv_heads
-    rows_per_program = _lanes(queries_per_kv, shape.head_dim) // queries_per_kv
+    kinds = {(layer.heads // layer.kv_heads, layer.key_dim) for layer in layers}
+    rows_per_program = min(_lanes(queries, dim) // queries for queries, dim in kinds)
+    wanted_chunks = PROGRAMS // min(layer.kv_heads for layer in layers)
     # The rows of a request read its trunk together, in sets that one program can handle.
     readers = []  # the first row and the size of each set
     rows = 0
@@ -63,7 +63,7 @@ def plan_chunks(
     is_trunk = np.arange(len(lengths)) < len(leaders)
 
     # Split each run into chunks of whole pages: about PROGRAMS in all, and few enough for PARTIALS.
-    even_share = -(-int(lengths.sum()) // (PROGRAMS // shape.kv_heads))
+    even_share = -(-int(lengths.sum()) // wanted_chunks)
     min_pages = max(MIN_CHUNK_PAGES, pages_for(even_share))
     spans = np.maximum(min_pages, -(-lengths // (PAGE * PARTIALS // 2))) * PAGE
     splits = -(-lengths // spans)
@@ -77,7 +77,7 @@ def plan_chunks(
     ends = np.minimum(starts + spans[run], lengths[run])
     fields = [first_rows[run], row_counts[run], tables[run], starts, ends]
     fields += [first_partials[run] + nth, is_trunk[run]]
-    chunks = np.zeros((max_chunks(len(batch.tokens), shape), len(fields)), np.int32)
+    chunks = np.zeros((2 * len(batch.tokens) + wanted_chunks, len(fields)), np.int32)
     longest_first = np.argsort(starts - ends, kind="stable")
     chunks[: len(run)] = np.stack(fields, 1)[longest_first]
     counts = np.zeros(len(batch.tokens), np.int32)
@@ -93,10 +93,16 @@ class SplitKvLayout:
         self._plan = (chunks, counts, batch.pages, batch.lengths, batch.trunk_lengths)
 
     def attend(
-        self, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+        self,
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scoring: Scoring,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Return the attention output. `key` and `value` must already be in the cache."""
-        return self.read(module, query, scoring)
+        return self.read(module, query, scoring, sinks)
 
     def gated_delta(
         self, module: Any, mixed_qkv: Tensor, log_decay: Tensor, beta: Tensor
@@ -105,14 +111,19 @@ class SplitKvLayout:
         return delta_step(module, mixed_qkv, log_decay, beta, self.batch)
 
     def read(
-        self, module: Any, query: Tensor, scoring: Scoring, gates: Tensor | None = None
+        self,
+        module: Any,
+        query: Tensor,
+        scoring: Scoring,
+        sinks: Tensor | None,
+        gates: Tensor | None = None,
     ) -> Tensor:
         """Return the attention of `query`, [rows, heads, head_dim], over the module's cache.
 
         It is multiplied by `gates`, which has the same shape.
         """
         tensors = (query.contiguous(), module.paged_keys, module.paged_values, *self._plan)
-        return _attend(*tensors, gates, scoring.scale, scoring.window, scoring.softcap)
+        return _attend(*tensors, sinks, gates, scoring.scale, scoring.window, scoring.softcap)
 
 
 def _lanes(queries_per_kv: int, head_dim: int) -> int:
@@ -128,6 +139,8 @@ def _program_size(query: Tensor, lanes: int) -> tuple[int, int, int]:
     """
     if NARROW_HEAD < query.shape[-1] <= WIDE_HEAD and has_shared_memory(query, LARGE_SHARED_MEMORY):
         return 64, 4, 2
+    if query.shape[-1] > WIDE_HEAD:
+        return (32, 8, 2) if has_shared_memory(query, LARGE_SHARED_MEMORY) else (16, 8, 1)
     if not has_room_for_large_blocks(query):
         return 32, 4, 1
     if len(query) <= 64 or lanes > 16:
@@ -146,6 +159,7 @@ def _attend(
     pages: Tensor,
     lengths: Tensor,
     trunk_lengths: Tensor,
+    sinks: Tensor | None,
     gates: Tensor | None,
     scale: float,
     window: int,
@@ -180,6 +194,7 @@ def _attend(
     paged_kernels.merge[triton.cdiv(heads, MERGED_HEADS), rows](
         partials,
         lse,
+        sinks,
         gates,
         out,
         counts,

@@ -31,10 +31,16 @@ class StoringStates:
         ]
 
     def attend(
-        self, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+        self,
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scoring: Scoring,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Return an attention layer's output, as the other layout computes it."""
-        return self._layout.attend(module, query, key, value, scoring)
+        return self._layout.attend(module, query, key, value, scoring, sinks)
 
     def gated_delta(
         self, module: Any, mixed_qkv: Tensor, log_decay: Tensor, beta: Tensor

@@ -94,8 +94,10 @@ class _Slice(nn.Module):
         return self.merged_linear.take(self._index, hidden)
 
 
-def merged_weights(part: _Slice) -> tuple[Tensor, Tensor | None]:
-    """Return the weight and bias of the merged matmul that a projection belongs to."""
+def merged_weights(part: _Slice | nn.Linear) -> tuple[Tensor, Tensor | None]:
+    """Return the weight and bias of the merged matmul that a projection belongs to, or its own."""
+    if not isinstance(part, _Slice):
+        return part.weight, part.bias
     return part.merged_linear.matmul.weight, part.merged_linear.matmul.bias
 
 

@@ -9,7 +9,7 @@ from rollwise.engines.embedded.cache import page_bytes
 from rollwise.engines.embedded.scheduler import pages_for
 from rollwise.engines.embedded.states import state_bytes
 from rollwise.errors import RollwiseError
-from rollwise.model.support import AttentionShape, DeltaLayer
+from rollwise.model.support import AttentionLayer, DeltaLayer
 
 DEFAULT_SHARE = 0.5  # of the memory that is free once the weights and the optimizer are in place
 MIN_ROWS, MAX_ROWS = 64, 1024
@@ -17,7 +17,7 @@ MIN_ROWS, MAX_ROWS = 64, 1024
 
 def cache_size(
     model: Any,
-    shape: AttentionShape,
+    attention_layers: Sequence[AttentionLayer],
     delta_layers: Sequence[DeltaLayer],
     accelerator: Accelerator,
     rollout: RolloutConfig,
@@ -30,7 +30,8 @@ def cache_size(
     short, the state slots take half of it, or what the pages cannot use.
     """
     room = _room(model, accelerator, memory)
-    page, slot = page_bytes(shape, accelerator.dtype), state_bytes(delta_layers, accelerator.dtype)
+    page = page_bytes(attention_layers, accelerator.dtype)
+    slot = state_bytes(delta_layers, accelerator.dtype)
     trunk, branch = max(1, pages_for(longest_prompt - 1)), pages_for(rollout.max_tokens)
     least = (trunk + branch) * page + 2 * slot  # one slot is for idle rows
     if room < least:
