@@ -203,7 +203,7 @@ def _attend(
         constants["WIDTH"],
         PARTIALS,
         MERGED_HEADS,
-        num_warps=MERGED_HEADS,
+        num_warps=MERGED_HEADS * triton.cdiv(constants["WIDTH"], NARROW_HEAD),
         **launch_options(query),
     )
     return out
