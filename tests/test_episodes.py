@@ -4,29 +4,19 @@ import asyncio
 import json
 import sys
 import threading
-import types
 from typing import Literal
 
 import pytest
-import tokenizers
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
 import naive
+import scripted
 import tiny
 from rollwise import RollwiseError
-from rollwise.data.chat import Chat
-from rollwise.data.rows import Row
-from rollwise.records import Group, Prompt, Sample
-from rollwise.rollout.episodes import EpisodeRunner, EpisodeSpec
 from rollwise.rollout.tool_calls import Call, find_calls
+from scripted import CHATML, byte_tokenizer
 
-CHATML = (
-    "{% if tools %}<|start|>system\n{{ tools | tojson }}<|end|>\n{% endif %}"
-    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
-)
 NO_TOOLS = CHATML.partition("{% endif %}")[2]
 ADD = '<tool_call>{"name": "add", "arguments": {"a": 2, "b": "3"}}</tool_call>'
 QUESTION = [{"role": "user", "content": "Add."}]
@@ -46,49 +36,15 @@ def fail(hang: bool) -> None:
     raise ValueError("no")
 
 
-def byte_tokenizer(template=CHATML):
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
-    )
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(["<|start|>", "<|end|>"])
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<|end|>", chat_template=template
-    )
-
-
 def play(turns, template=CHATML, **episode):
     """An episode in which the model says `turns`. Returns its sample and all of its text."""
-    tokenizer, script = byte_tokenizer(template), iter(turns)
+    tokenizer = byte_tokenizer(template)
     settings = {"rollout.max_tokens": episode.pop("max_tokens", 999)}
     episode = {"tools": [add, echo, fail]} | episode
-    config = tiny.config(settings | {f"episode.{key}": value for key, value in episode.items()})
-    cast = EpisodeSpec(config.episode)
-    chat = Chat(tokenizer, config.data, cast.toolbox.schemas)
-    files = types.SimpleNamespace(
-        tokenizer=tokenizer, eos_ids={tokenizer.eos_token_id}, known_ids=258
-    )
-
-    async def generate(prompt, samples, sampling):
-        ids = tokenizer(next(script)).input_ids
-        samples[0].extend(ids, [-1.0] * len(ids), 0)
-        samples[0].finish = "stop"
-
-    group = Group(Prompt(QUESTION, chat.prompts([Row("", QUESTION, {})])[0]), [Sample(0)])
-    asyncio.run(
-        EpisodeRunner(config, cast, chat, files).run(
-            types.SimpleNamespace(generate=generate), group, config.rollout.sampling
-        )
-    )
+    settings |= {f"episode.{key}": value for key, value in episode.items()}
+    group, _ = scripted.play(turns, tokenizer, settings, QUESTION)
     (sample,) = group.samples
     return sample, tokenizer.decode(group.prompt.token_ids + sample.token_ids)
-
-
-def said(sample):
-    own = [token for token, mask in zip(sample.token_ids, sample.loss_mask, strict=True) if mask]
-    return byte_tokenizer().decode(own)
 
 
 @pytest.mark.parametrize("ending", ["<|end|>", ""], ids=["eos", "stop string"])
@@ -98,12 +54,11 @@ def test_an_episode_reads_as_its_template_would_write_it(ending):
         ("tool", "5"),
         ("assistant", "It is 5."),
     ]
-    schemas = EpisodeSpec(tiny.config({"episode.tools": [add, echo, fail]}).episode).toolbox.schemas
-    whole = byte_tokenizer().apply_chat_template(
-        QUESTION + sample.messages, schemas, tokenize=False
-    )
+    schemas = json.loads(text.removeprefix("<|start|>system\n").partition("<|end|>")[0])
+    messages = [{"role": m["role"], "content": m["content"]} for m in sample.messages]
+    whole = byte_tokenizer().apply_chat_template(QUESTION + messages, schemas, tokenize=False)
     assert text + "\n" == whole
-    assert said(sample) == ADD + ending + "It is 5.<|end|>"
+    assert scripted.said(sample, byte_tokenizer()) == ADD + ending + "It is 5.<|end|>"
     assert (sample.text, sample.finish, sample.counts["turns"]) == ("It is 5.", "stop", 2)
     assert schemas[0]["function"]["description"] == "Add two numbers."
     assert schemas[0]["function"]["parameters"]["required"] == ["a", "b"]
@@ -128,14 +83,14 @@ def call(name, **arguments):
         (call("mul"), "error: no tool is named 'mul'"),
         (call("fail", hang=False), "error: ValueError: no"),
         ("<tool_call>{oops</tool_call>", "error: a call is a JSON object"),
-        (call("echo", text="a" * 50), "a" * 45),
+        (call("echo", text="a" * 90), "a" * 80),
         ("<tool_call><function=echo><parameter=text>\n007\n</parameter></function>", "007"),
     ],
 )
 def test_the_model_is_told_what_came_of_a_call(turn, result):
-    sample, _ = play([turn, "Done.<|end|>"], max_result_characters=45)
+    sample, _ = play([turn, "Done.<|end|>"], max_result_characters=80)
     assert sample.messages[1]["content"].startswith(result)
-    assert len(sample.messages[1]["content"]) <= 45
+    assert len(sample.messages[1]["content"]) <= 80
     assert sample.counts["tool_errors"] == result.startswith("error")
 
 

@@ -1,8 +1,6 @@
 """Models that reason before they answer."""
 
-import asyncio
 import json
-import types
 
 import pytest
 import tokenizers
@@ -10,13 +8,10 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import scripted
 import tiny
 from rollwise import cli
-from rollwise.data.chat import Chat
-from rollwise.data.rows import Row
-from rollwise.records import Group, Sample
 from rollwise.rewards.built_in import find
-from rollwise.rollout.episodes import EpisodeRunner, EpisodeSpec
 from rollwise.utils.reasoning import split, thinks
 
 TURNS = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -47,25 +42,8 @@ def byte_tokenizer(template, special=()):
 
 def play(turns, template=PLAIN, special=(), prompt="How many?", **changes):
     """The group of one sample in which the model says `turns`."""
-    tokenizer, script = byte_tokenizer(template, special), iter(turns)
-    config = tiny.config({"rollout.max_tokens": 999} | changes)
-    cast = EpisodeSpec(config.episode)
-    chat = Chat(tokenizer, config.data, cast.toolbox.schemas if cast.toolbox else ())
-    files = types.SimpleNamespace(
-        tokenizer=tokenizer, eos_ids={tokenizer.eos_token_id}, known_ids=len(tokenizer)
-    )
-
-    async def generate(prompt, samples, sampling):
-        ids = tokenizer(next(script) + "<|eos|>").input_ids
-        samples[0].extend(ids, [-1.0] * len(ids), 0)
-        samples[0].finish = "stop"
-
-    group = Group(chat.render([Row("", prompt, {"level": 1})])[0], [Sample(0)])
-    engine = types.SimpleNamespace(generate=generate)
-    asyncio.run(
-        EpisodeRunner(config, cast, chat, files).run(engine, group, config.rollout.sampling)
-    )
-    return group
+    script, tokenizer = [turn + "<|eos|>" for turn in turns], byte_tokenizer(template, special)
+    return scripted.play(script, tokenizer, changes, prompt, {"level": 1})[0]
 
 
 @pytest.mark.parametrize(

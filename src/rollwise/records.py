@@ -35,6 +35,13 @@ class Prompt:
         """The text, or the last message."""
         return self.content if isinstance(self.content, str) else self.content[-1]["content"]
 
+    @property
+    def messages(self) -> Messages:
+        """The messages, or the text as one from the user."""
+        if isinstance(self.content, str):
+            return [{"role": "user", "content": self.content}]
+        return self.content
+
 
 @dataclass(frozen=True)
 class SamplingParams:
@@ -83,14 +90,15 @@ class Sample:
     loss_mask: list[bool] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)  # updates that the sampler's weights had seen
     sampling: SamplingParams | None = None  # None if the text was given, and not sampled
-    finish: Literal["stop", "length", "turns", "time"] | None = None  # the last three are limits
+    # "length", "turns" and "time" are limits, and "error" is a failure of an episode's code.
+    finish: Literal["stop", "length", "turns", "time", "error"] | None = None
     text: str = ""  # for rewards and people; never encoded again
     reasoning: str = ""  # the part of `text` in which the model thinks
     final: str = ""  # the rest, which is empty if the reasoning never ends
     messages: Messages = field(default_factory=list)  # an episode's turns, after the prompt
     rewards: dict[str, float | None] = field(default_factory=dict)  # the parts, before weighting
     reward: float | None = None
-    failure: str | None = None  # of a reward function
+    failure: str | None = None  # of a reward function, or of an episode's code
     counts: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # episodes'
     graded: bool = False  # whether the rewards have seen it
     advantage: "float | Sequence[float] | np.ndarray" = _UNSET  # for all tokens, or for each

@@ -145,10 +145,14 @@ class Chat:
 
         The messages are as `rollwise.data.messages.from_openai` returns them.
         """
+        (ids,) = self._encode([self.conversation_text(messages, frame)])
+        return ids if ids[: len(self._bos)] == self._bos else self._bos + ids
+
+    def conversation_text(self, messages: Messages, frame: Frame) -> str:
+        """Return the text that `conversation` encodes."""
         turns = self._messages(Row("a conversation", messages, {}), frame)
         assert not isinstance(turns, str)
-        (ids,) = self._encode([self._apply("a conversation", turns, frame.arguments)])
-        return ids if ids[: len(self._bos)] == self._bos else self._bos + ids
+        return self._apply("a conversation", turns, frame.arguments)
 
     def observation(
         self,

@@ -150,7 +150,7 @@ def cut_off_warning(
     samples: Sequence[Sample], where: str, config: Config, tokenizer: Any
 ) -> str | None:
     """Return a warning if over half of `samples` were cut off at a limit."""
-    cut_off = sum(sample.finish != "stop" for sample in samples)
+    cut_off = sum(map(summaries.is_cut_off, samples))
     if cut_off <= len(samples) / 2:
         return None
     limit = f"rollout.max_tokens ({config.rollout.max_tokens:,})"

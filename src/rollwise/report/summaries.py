@@ -18,16 +18,25 @@ def of_groups(groups: Sequence[Group]) -> Metrics:
     metrics: Metrics = {
         "reward": _mean([sample.reward for sample in samples]),
         "unscored": sum(sample.reward is None for sample in samples),
-        "reward_failures": sum(bool(sample.failure) for sample in samples),
+        "reward_failures": sum(bool(s.failure) and s.finish != "error" for s in samples),
         "response_tokens": statistics.fmean(sample.own_tokens for sample in samples),
-        "truncated": statistics.fmean(sample.finish != "stop" for sample in samples),
+        "truncated": statistics.fmean(map(is_cut_off, samples)),
     }
     if len(parts := sorted({name for sample in samples for name in sample.rewards})) > 1:
         metrics |= {f"reward/{n}": _mean([s.rewards.get(n) for s in samples]) for n in parts}
-    if any("turns" in sample.counts for sample in samples):
-        names = ("turns", "tool_calls", "tool_errors", "tool_s")
+    if any(sample.counts.get("turns") for sample in samples):
+        names = ("turns", "tool_calls", "tool_errors", "tool_s", "prefill_tokens")
         metrics |= {name: statistics.fmean(s.counts[name] for s in samples) for name in names}
+        lengths = (len(g.prompt.token_ids) + len(s.token_ids) for g in groups for s in g.samples)
+        metrics["episode_tokens"] = statistics.fmean(lengths)
+        metrics["forks"] = statistics.fmean(len(sample.forks) for sample in samples)
+        metrics["episode_failures"] = sum(sample.finish == "error" for sample in samples)
     return metrics
+
+
+def is_cut_off(sample: Sample) -> bool:
+    """Return whether a limit ended the response or the episode."""
+    return sample.finish not in ("stop", "error")
 
 
 def of_evaluation(
@@ -132,6 +141,8 @@ def sample_records(
                 record["set"] = name
             if sample.messages:
                 record["turns"] = sample.messages
+            if sample.turn_rewards:
+                record["turn_rewards"] = sample.turn_rewards
             if sample.failure:
                 record["failure"] = sample.failure
             if len(sample.rewards) > 1:

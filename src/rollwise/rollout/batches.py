@@ -80,5 +80,5 @@ class TrainingBatches:
         groups.sort(key=lambda group: group.is_flat)
         for place, group in enumerate(groups):  # the others still count in the metrics
             for sample in group.samples:
-                sample.ignored = group.is_flat or place >= wanted
+                sample.ignored |= group.is_flat or place >= wanted
         return groups

@@ -1,156 +1,207 @@
-"""Sampling a group's responses, turn by turn. Token ids are only ever appended."""
+"""Sampling a group: single responses, or episodes with tools, an environment or an agent."""
 
-import asyncio
 import contextlib
-import functools
-import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from rollwise.config import Config, EpisodeConfig
-from rollwise.data.chat import Chat
+from rollwise.config import Config
+from rollwise.data.chat import Chat, Frame
 from rollwise.data.rows import Row
 from rollwise.engines import Engine
-from rollwise.errors import RollwiseError
+from rollwise.errors import EpisodeError, RollwiseError
 from rollwise.records import ENVIRONMENT, Group, Messages, Prompt, Sample, SamplingParams
-from rollwise.rollout.environments import Environment, Toolbox
-from rollwise.utils import user_code
-from rollwise.utils.reasoning import ResponseDecoder, trailing_tag, unclosed_tag
+from rollwise.rollout.conversation import ChatModel, Conversation, as_history, opened_by
+from rollwise.rollout.endpoint.agent import AgentEpisode
+from rollwise.rollout.endpoint.server import Endpoint
+from rollwise.rollout.host import Host, HostedEpisode
+from rollwise.rollout.replies import Reply, ReplyParser
+from rollwise.rollout.tool_calls import Call
+from rollwise.utils.log import log
 from rollwise.utils.tasks import gather
 
 if TYPE_CHECKING:
     from rollwise.model.loading import ModelFiles
 
-TAIL_TOKENS = 64  # enough for any opening tag and the space after it, even at a byte a token
-
-
-class EpisodeSpec:
-    """The user's tools or environment, loaded and checked."""
-
-    def __init__(self, config: EpisodeConfig) -> None:
-        self.toolbox = Toolbox(config.tools) if config.tools else None
-        self.factory: Callable[[], Any] | None = None
-        if config.environment:
-            self.factory = user_code.find(config.environment)
-            has_methods = all(hasattr(self.factory, name) for name in ("reset", "step"))
-            if isinstance(self.factory, type) and not has_methods:
-                raise RollwiseError("episode.environment needs the methods reset and step")
-
 
 class EpisodeRunner:
-    """Runs a group's episodes: the model takes a turn, and its tools or environment answer.
+    """Fills in a group's samples. Each episode advances at its own pace."""
 
-    The samples take their turns together, so that they go on sharing their prompt.
-    """
-
-    def __init__(self, config: Config, spec: EpisodeSpec, chat: Chat, files: "ModelFiles") -> None:
-        self._config, self._spec, self._chat, self._files = config, spec, chat, files
-        self._decoder = ResponseDecoder(files.tokenizer)
-        if config.episode.is_on:  # a template that refuses such a turn should say so now
-            role = "tool" if spec.toolbox else "user"
-            chat.observation([{"role": role, "name": "f", "content": "x"}], -1, files.eos_ids)
+    def __init__(
+        self,
+        config: Config,
+        host: Host,
+        endpoint: Endpoint | None,
+        chat: Chat,
+        files: "ModelFiles",
+        longest_prompt: int,
+    ) -> None:
+        """The engine is sized for `longest_prompt` plus `rollout.max_tokens`."""
+        self._config, self._host, self._endpoint, self._chat = config, host, endpoint, chat
+        self._window = longest_prompt + config.rollout.max_tokens
+        self._has_noted_sampling = False
+        episode = config.episode
+        if (episode.agent or not episode.keep_reasoning) and not (
+            files.tokenizer.chat_template and config.data.chat
+        ):
+            setting = "episode.agent" if episode.agent else "episode.keep_reasoning = false"
+            raise RollwiseError(f"{setting} needs a model with a chat template, and data.chat on")
+        parser = ReplyParser(chat, files.eos_ids, episode.parser)
+        self._model = ChatModel(
+            chat, parser, files.eos_ids, files.known_ids, episode.keep_reasoning
+        )
+        # A template that refuses such turns should say so now.
+        if host.has_tools or episode.agent:
+            parser.check()
+        if host.has_step:
+            question = [{"role": "user", "content": "x"}]
+            history = [*question, {"role": "assistant", "content": "x"}]
+            frame = chat.frame(Row("a later turn", question, {}))
+            chat.following(history, question, frame, -1, files.eos_ids)
 
     async def run(self, engine: Engine, group: Group, sampling: SamplingParams) -> None:
-        """Sample until all the group's episodes have ended. A plain response is one turn."""
-        episode = self._config.episode
-        async with contextlib.AsyncExitStack() as stack:
-            environments = await self._environments(group, stack)
-            running = list(zip(group.samples, environments, strict=True))
-            for turn in range(1, episode.max_turns + 1):
-                samples = [sample for sample, _ in running]
-                await engine.generate(group.prompt.token_ids, samples, sampling)
-                last = turn == episode.max_turns
-                await gather(
-                    self._respond(group.prompt, sample, environment, last, sampling.max_tokens)
-                    for sample, environment in running
-                )
-                running = [(sample, env) for sample, env in running if not sample.finish]
-                if not running:
-                    break
+        """Sample until all the group's responses or episodes have ended."""
+        if not self._config.episode.is_on:
+            return await self._respond_once(engine, group, sampling)
+        samples, seed = group.samples, group.samples[0].seed % 2**31
+        unfinished: list[Sample] = []  # cut off before the user's code had its last word
 
-    async def _respond(
-        self,
-        prompt: Prompt,
-        sample: Sample,
-        environment: Toolbox | Environment | None,
-        last: bool,
-        max_tokens: int,
-    ) -> None:
-        ids, eos_ids = sample.token_ids[sample.turn_start() :], self._files.eos_ids
-        # An EOS id need not be one of the tokenizer's special tokens.
-        text = self._decoder.decode(ids[:-1] if ids[-1] in eos_ids else ids)
-        sample.set_text(text, self._opened(prompt, sample))
-        if environment is None:
-            return
-        episode = self._config.episode
-        sample.messages.append({"role": "assistant", "content": sample.text})
-        sample.counts["turns"] += 1
-        if sample.finish != "stop":
-            return
-        if isinstance(environment, Toolbox) and not sample.final:
-            return  # a call that the model only thought about is no call
-        began = time.monotonic()
+        async def play(sample: Sample, hosted: HostedEpisode) -> None:
+            if not sample.failure:
+                conversation = Conversation(self._model, engine, group.prompt, sample, sampling)
+                front = self._run_agent if self._endpoint else self._take_turns
+                with _contained(sample):
+                    if not await front(conversation, group.prompt, hosted):
+                        unfinished.append(sample)
+            await hosted.close()
+
+        async with self._host.open(group.prompt, len(samples), seed) as episodes:
+            if not self._endpoint:
+                await self._reset(group, episodes)
+            await gather(map(play, samples, episodes))
+        _charge_unfinished(samples, unfinished)
+        return None
+
+    async def _respond_once(self, engine: Engine, group: Group, sampling: SamplingParams) -> None:
+        await engine.generate(group.prompt.token_ids, group.samples, sampling)
+        opened = opened_by(group.prompt, self._model.parser)
+        for sample in group.samples:
+            sample.set_text(self._model.parser.parse(sample.token_ids, (), opened).text, opened)
+
+    async def _run_agent(
+        self, conversation: Conversation, prompt: Prompt, hosted: HostedEpisode
+    ) -> bool:
+        """Run the agent, and return whether it got to its end or gave a reward."""
+        assert self._endpoint
+        sample, limits = conversation.sample, self._config.episode
+        agent = AgentEpisode(
+            conversation, self._chat, prompt, limits, self._window, self._note_sampling
+        )
+        reward = await agent.run(self._endpoint, hosted)
+        is_finished = reward is not None or sample.finish == "stop"
+        if reward is not None or not is_finished:
+            sample.rewards[ENVIRONMENT] = reward or 0.0
+        return is_finished
+
+    def _note_sampling(self, overruled: list[str]) -> None:
+        if overruled and not self._has_noted_sampling:
+            self._has_noted_sampling = True
+            log.info(
+                f"The agent sets {', '.join(overruled)}, which has no effect: replies are sampled "
+                "as the run's rollout and eval settings say."
+            )
+
+    async def _take_turns(
+        self, conversation: Conversation, prompt: Prompt, hosted: HostedEpisode
+    ) -> bool:
+        """Let the tools and the environment answer the model. Return whether they finished."""
+        sample = conversation.sample
         try:
-            async with asyncio.timeout(episode.timeout - sample.counts["tool_s"]):
-                replies = await environment.answer(sample, last)
+            is_finished = await self._until_done_or_limit(conversation, prompt, hosted)
         except TimeoutError:
-            sample.finish = "time"
-            return
+            sample.finish, is_finished = "time", False
         finally:
-            sample.counts["tool_s"] += time.monotonic() - began
-        if replies is None or last:
-            sample.finish = "stop" if replies is None else "turns"
-            return
-        replies = [r | {"content": r["content"][: episode.max_result_characters]} for r in replies]
-        seen = self._chat.observation(replies, ids[-1], eos_ids, prompt.columns)
-        if len(sample.token_ids) + len(seen) >= max_tokens:
-            sample.finish = "length"
-        else:
-            sample.messages += replies
-            sample.observe([min(token, self._files.known_ids - 1) for token in seen])
+            sample.counts["tool_s"] = hosted.seconds
+        if self._config.episode.environment:
+            rewards = list(sample.turn_rewards)
+            # The timeout may have cost the episode its process.
+            with contextlib.suppress(*[EpisodeError] if sample.finish == "time" else []):
+                if (whole := await hosted.get_reward()) is not None:
+                    rewards.append(whole)
+            if rewards or self._host.has_step or not is_finished:
+                sample.rewards[ENVIRONMENT] = float(sum(rewards))
+        return is_finished
 
-    def _opened(self, prompt: Prompt, sample: Sample) -> str:
-        """Return the reasoning tag that was open when the model's latest turn began, if any."""
-        start = sample.turn_start()
-        before = sample.token_ids[:start] if start else prompt.token_ids
-        tag = trailing_tag(self._decoder.decode(before[-TAIL_TOKENS:]))
-        if start or isinstance(prompt.content, str) or prompt.content[-1]["role"] != "assistant":
-            return tag
-        return tag or unclosed_tag(prompt.content[-1]["content"])  # the model continues it
+    async def _until_done_or_limit(
+        self, conversation: Conversation, prompt: Prompt, hosted: HostedEpisode
+    ) -> bool:
+        sample, max_turns = conversation.sample, self._config.episode.max_turns
+        context = conversation.opening(self._frame(prompt, hosted))
+        room = max_tokens = conversation.sampling.max_tokens
+        while True:
+            ((reply, _),) = await conversation.reply(context, room)
+            is_cut_off, is_last = sample.finish == "length", sample.counts["turns"] == max_turns
+            if reply.tool_calls and (is_cut_off or is_last):  # nobody would read the results
+                sample.finish = "length" if is_cut_off else "turns"
+                return False
+            answers = await self._answer(reply, sample, hosted)
+            if not answers:
+                return self._host.has_step or not is_cut_off
+            if is_cut_off or is_last:
+                sample.finish = "length" if is_cut_off else "turns"
+                return not is_cut_off  # many environments are meant to last for max_turns
+            messages = [*context.messages, as_history(reply), *answers]
+            context = conversation.context(messages, context.frame)
+            room = max_tokens - len(sample.token_ids) - conversation.new_tokens(context)
+            if room < 1:
+                sample.finish = "length"
+                return False
 
-    async def _environments(self, group: Group, stack: contextlib.AsyncExitStack) -> list[Any]:
-        """Return what answers each sample: its own environment, the tools, or None."""
-        if not self._spec.factory:
-            return [self._spec.toolbox] * len(group.samples)
-        environments = [Environment(self._spec.factory) for _ in group.samples]
-        stack.push_async_callback(self._in_time, "close", environments, Environment.close)
-        seed = group.samples[0].seed % 2**31
-        reset = functools.partial(Environment.reset, prompt=group.prompt, seed=seed)
-        first, *others = await self._in_time("reset", environments, reset)
-        if any(other != first for other in others):
+    async def _answer(self, reply: Reply, sample: Sample, hosted: HostedEpisode) -> Messages:
+        """Return the messages that answer a turn. There are none if the episode is done."""
+        if reply.tool_calls:
+            return [await _call(call, sample, hosted) for call in reply.tool_calls]
+        if not self._host.has_step:
+            return []
+        step = await hosted.step(reply.content)
+        sample.turn_rewards.append(step.reward)
+        return step.messages
+
+    def _frame(self, prompt: Prompt, hosted: HostedEpisode) -> Frame:
+        is_messages = not self._chat.is_templated(prompt.content)
+        is_continued = prompt.messages[-1]["role"] == "assistant"
+        if not self._model.keep_reasoning and (is_continued or not is_messages):
+            raise RollwiseError(
+                "episode.keep_reasoning = false renders the prompt again, so a prompt cannot have "
+                "been through the chat template, or end with a message for the model to continue"
+            )
+        return self._chat.frame(Row("a row", prompt.content, dict(prompt.columns)), hosted.tools)
+
+    async def _reset(self, group: Group, episodes: Sequence[HostedEpisode]) -> None:
+        """Start the episodes, and add the environment's first observation to the prompt."""
+        seen: list[str | Messages | None] = []
+
+        async def reset(sample: Sample, hosted: HostedEpisode) -> None:
+            with _contained(sample):
+                seen.append(await hosted.reset())
+
+        await gather(map(reset, group.samples, episodes))
+        if any(observation != seen[0] for observation in seen):
             raise RollwiseError(
                 "an environment's reset must give the same observation for the same row and seed, "
                 "since a group's samples are compared with each other"
             )
-        if first:
-            group.prompt = self._with_observation(group.prompt, first)
-        for sample in group.samples:
-            sample.rewards[ENVIRONMENT] = 0.0
-        return environments
+        if seen and seen[0]:
+            group.prompt = self._with_observation(group.prompt, seen[0])
 
-    async def _in_time(self, name: str, environments: list[Environment], call: Any) -> list[Any]:
-        try:
-            async with asyncio.timeout(self._config.episode.timeout):
-                return await gather(map(call, environments))
-        except TimeoutError:
-            raise RollwiseError(f"an environment's {name} outlasted episode.timeout") from None
-
-    def _with_observation(self, prompt: Prompt, observation: str) -> Prompt:
-        text = f"{prompt.question}\n\n{self._chat.defused(observation)}"
-        content: str | Messages = text
-        if not isinstance(prompt.content, str):
-            *earlier, last = prompt.content
-            content = [*earlier, last | {"content": text}]
+    def _with_observation(self, prompt: Prompt, observation: str | Messages) -> Prompt:
+        content: str | Messages
+        if isinstance(observation, str):
+            content = text = f"{prompt.question}\n\n{self._chat.defused(observation)}"
+            if not isinstance(prompt.content, str):
+                content = [*prompt.content[:-1], prompt.content[-1] | {"content": text}]
+        else:
+            added = [m | {"content": self._chat.defused(m["content"])} for m in observation]
+            content = prompt.messages + added
         (seen,) = self._chat.render([Row("a first observation", content, dict(prompt.columns))])
         if len(seen.token_ids) > (limit := self._config.data.max_prompt_tokens):
             raise RollwiseError(
@@ -158,3 +209,44 @@ class EpisodeRunner:
                 f"more than data.max_prompt_tokens ({limit})"
             )
         return seen
+
+
+def check_episodes(samples: Sequence[Sample]) -> None:
+    """Warn if some episodes have failed, and raise the first failure if all have."""
+    if failures := [sample.failure for sample in samples if sample.finish == "error"]:
+        message = f"{len(failures)} of {len(samples)} episodes failed"
+        if len(failures) == len(samples):
+            raise RollwiseError(f"{message}. The first time, {failures[0]}")
+        log.warning(f"{message}, and are not trained on. The first time, {failures[0]}")
+
+
+@contextlib.contextmanager
+def _contained(sample: Sample) -> Iterator[None]:
+    """Leave an episode whose code fails out of training. Nobody knows what it was worth."""
+    try:
+        yield
+    except EpisodeError as error:
+        sample.finish, sample.failure = "error", str(error)
+        sample.graded = sample.ignored = True
+
+
+async def _call(call: Call, sample: Sample, hosted: HostedEpisode) -> dict[str, str]:
+    """Run a tool call, and return the message with its result."""
+    sample.counts["tool_calls"] += 1
+    content, is_error = f"error: {call.error}", True
+    if call.name and not call.error:
+        result = await hosted.call(call.name, call.arguments)
+        content, is_error = result.content, result.is_error
+    sample.counts["tool_errors"] += is_error
+    return {"role": "tool", "name": call.name or "", "tool_call_id": call.id, "content": content}
+
+
+def _charge_unfinished(samples: Sequence[Sample], unfinished: Sequence[Sample]) -> None:
+    """Keep being cut off from beating an answer, where rewards can be negative.
+
+    An unfinished episode keeps what it has won, and loses as much as the worst in its group.
+    """
+    lowest = min([0.0, *(sample.rewards.get(ENVIRONMENT) or 0.0 for sample in samples)])
+    for sample in unfinished:
+        if (earned := sample.rewards.get(ENVIRONMENT)) is not None:
+            sample.rewards[ENVIRONMENT] = max(earned, 0.0) + lowest

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from rollwise.config import Config, RewardPart
@@ -10,7 +11,8 @@ from rollwise.data.rows import Row
 from rollwise.data.store import Rows
 from rollwise.errors import RollwiseError
 from rollwise.rewards.grader import Grader
-from rollwise.rollout.episodes import EpisodeSpec
+from rollwise.rollout.endpoint.server import Endpoint
+from rollwise.rollout.host import Host
 from rollwise.teachers.prompts import check_columns
 from rollwise.teachers.routing import route
 from rollwise.utils import extras
@@ -22,15 +24,17 @@ class Inputs:
 
     train: Rows
     held_out: dict[str, Rows]  # by name; a lone set has the name ""
-    episodes: EpisodeSpec
+    host: Host
+    endpoint: Endpoint | None  # for an agent
     grader: Grader
     eval_grader: Grader
 
     @classmethod
     async def open(cls, config: Config, stack: contextlib.AsyncExitStack) -> Self:
-        """Read and check all rows, and start the graders, which `stack` stops."""
+        """Read and check all rows, and start what runs the user's code. `stack` stops it."""
         extras.require_for(config)
-        episodes, data = EpisodeSpec(config.episode), config.data
+        episode, data = config.episode, config.data
+        host = await stack.enter_async_context(Host(config))
         train = Rows(data.train, data)
         held_out = {name: Rows(sources, data) for name, sources in data.eval.items()}
         sets = [rows for rows in (train, *held_out.values()) if rows]
@@ -40,6 +44,12 @@ class Inputs:
         for row in train.examples:
             route(config, row.columns, row.where)
         check_columns(config, train)
+        if episode.is_on:
+            host.check(row for rows in sets for row in rows.examples)
+        endpoint = None
+        if episode.agent:
+            server = Endpoint(episode.host, episode.port, Path(config.model).name)
+            endpoint = await stack.enter_async_context(server)
 
         async def grader_for(parts: Sequence[RewardPart], *sets: Rows) -> Grader:
             examples: list[Row] = [row for rows in sets for row in rows.examples]
@@ -47,6 +57,7 @@ class Inputs:
 
         if not config.eval.reward:
             grader = await grader_for(config.reward, *sets)
-            return cls(train, held_out, episodes, grader, grader)
+            return cls(train, held_out, host, endpoint, grader, grader)
         eval_grader = await grader_for(config.eval.reward, *held_out.values())
-        return cls(train, held_out, episodes, await grader_for(config.reward, train), eval_grader)
+        grader = await grader_for(config.reward, train)
+        return cls(train, held_out, host, endpoint, grader, eval_grader)

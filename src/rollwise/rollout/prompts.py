@@ -32,10 +32,9 @@ class Prompts:
         self._context = model.context_length
         self._room = (self._context or 2**40) - config.rollout.max_tokens
         self._limit = min(config.data.max_prompt_tokens, self._room)
-        tools = inputs.episodes.toolbox.schemas if inputs.episodes.toolbox else ()
         # Runs of format 1 did not look for a template in a processor's files.
         use_template = not (config.data.legacy_prompts and model.template_is_processors)
-        self.chat = Chat(model.tokenizer, config.data, tools, use_template)
+        self.chat = Chat(model.tokenizer, config.data, inputs.host.schemas, use_template)
         self._has_shown_one = False
 
         self.train = self._fitting(inputs.train) if inputs.train else None
@@ -45,9 +44,9 @@ class Prompts:
         if self.train:
             self.longest_for_teachers = check_lengths(self.train, config, self.chat, self._room)
         # An environment's first observation may add to a prompt, up to the limit.
-        if inputs.episodes.factory:
+        if config.episode.environment:
             self._require_room(config.data.max_prompt_tokens, "an environment")
-        if any_rows or inputs.episodes.factory or not sets:
+        if any_rows or config.episode.environment or config.episode.agent or not sets:
             self._require_room(1, "any data")
             self.longest = self._limit
         else:

@@ -10,7 +10,7 @@ from rollwise.engines import Engine
 from rollwise.errors import RollwiseError
 from rollwise.records import Group, Prompt, Sample, SamplingParams
 from rollwise.rewards.grader import Grader, check_failures
-from rollwise.rollout.episodes import EpisodeRunner
+from rollwise.rollout.episodes import EpisodeRunner, check_episodes
 from rollwise.rollout.inputs import Inputs
 from rollwise.rollout.prompts import Prompts
 from rollwise.teachers.pool import TeacherPool
@@ -69,8 +69,10 @@ class Rollouts:
             done.advance()
 
         await gather(map(complete, groups))
+        samples = [sample for group in groups for sample in group.samples]
+        check_episodes(samples)
         if grader:
-            _warn_of_failures([sample for group in groups for sample in group.samples])
+            _warn_of_failures([sample for sample in samples if sample.finish != "error"])
 
     async def score(self, groups: Sequence[Group], steps_done: int) -> None:
         """Get the rewards and the teachers' scores of those samples that lack them."""

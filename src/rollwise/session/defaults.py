@@ -23,10 +23,14 @@ def fill_in(config: Config, files: "ModelFiles", inputs: Inputs) -> tuple[Config
         chosen["optim.lr"] = LORA_LR if config.lora else config.optim.lr
     if not is_given(config, "rollout.max_tokens"):
         chosen["rollout.max_tokens"] = config.rollout.max_tokens
-        if config.data.chat and thinks(files.tokenizer, config.data.template_args):
+        is_agent = bool(config.episode.agent)
+        if is_agent or (config.data.chat and thinks(files.tokenizer, config.data.template_args)):
             tokens = chosen["rollout.max_tokens"] = _room_to_think(config, files, inputs)
+            reason = (
+                "An agent takes many turns" if is_agent else "This model thinks before it answers"
+            )
             log.info(
-                f"This model thinks before it answers, so rollout.max_tokens is {tokens:,}"
+                f"{reason}, so rollout.max_tokens is {tokens:,}"
                 + (", which is all that its context leaves." if tokens < THINKING_TOKENS else ".")
             )
     return with_defaults(config, chosen), chosen

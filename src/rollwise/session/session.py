@@ -419,7 +419,5 @@ class Internal:
 
 def _summary(groups: Sequence[Group]) -> Metrics:
     """Return the figures of these groups' samples. One that was trained on twice counts once."""
-    samples = {id(sample): sample for group in groups for sample in group.samples}
-    if not samples:
-        return {}
-    return summaries.of_groups([groups[0].with_samples(list(samples.values()))])
+    singles = {id(s): group.with_samples([s]) for group in groups for s in group.samples}
+    return summaries.of_groups(list(singles.values())) if singles else {}

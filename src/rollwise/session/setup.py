@@ -70,8 +70,10 @@ class Setup:
             if config.epochs and self.prompts.train:
                 steps = math.ceil(config.epochs * len(self.prompts.train) / config.rollout.prompts)
                 config = config.model_copy(update={"steps": steps})
-            self.config = config
-            self.runner = EpisodeRunner(config, self.inputs.episodes, self.prompts.chat, self.files)
+            self.config, inputs, prompts = config, self.inputs, self.prompts
+            self.runner = EpisodeRunner(
+                config, inputs.host, inputs.endpoint, prompts.chat, self.files, prompts.longest
+            )
             self._stack = stack.pop_all()
 
     def __enter__(self) -> Self:

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import inspect
 import json
 import math
 import sys
@@ -92,7 +91,7 @@ def _functions(config: Config) -> Iterator[tuple[str, str | Callable[..., Any]]]
 def _of_columns(config: Config, inputs: Inputs) -> dict[str, Fingerprint]:
     """Hash each column that the run reads. Any other may change, be added or be removed."""
     present = {name for row in inputs.train.examples for name in row.columns}
-    wanted = inputs.grader.columns_read | _read_by_environment(inputs.episodes.factory, present)
+    wanted = inputs.grader.columns_read | inputs.host.columns_read(present)
     for_teachers = {name for name in present if plain_name(name) in config.data.teacher_only}
     read = present & (wanted | for_teachers | {config.data.teacher_column})
     hashes: dict[str, Any] = defaultdict(hashlib.sha256)
@@ -104,16 +103,6 @@ def _of_columns(config: Config, inputs: Inputs) -> dict[str, Fingerprint]:
         f"the column {name!r}": {"content": hashes[name].hexdigest()[:16]} if name in hashes else {}
         for name in present
     }
-
-
-def _read_by_environment(factory: Callable[..., Any] | None, columns: set[str]) -> set[str]:
-    if factory is None:
-        return set()
-    if not (reset := getattr(factory, "reset", None)):  # only an instance would tell
-        return columns
-    parameters = inspect.signature(reset).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return columns if takes_any else set(parameters)
 
 
 def _as_read(value: Any) -> Any:
