@@ -82,9 +82,8 @@ def call(name, **arguments):
         (call("add", a=1, b="x"), "error: b: Input should be a valid integer"),
         (call("mul"), "error: no tool is named 'mul'"),
         (call("fail", hang=False), "error: ValueError: no"),
-        ("<tool_call>{oops</tool_call>", "error: a call is a JSON object"),
+        ("<tool_call>{oops</tool_call>", "error: the call cannot be read"),
         (call("echo", text="a" * 90), "a" * 80),
-        ("<tool_call><function=echo><parameter=text>\n007\n</parameter></function>", "007"),
     ],
 )
 def test_the_model_is_told_what_came_of_a_call(turn, result):

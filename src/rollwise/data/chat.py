@@ -1,8 +1,9 @@
 """Turning prompts and observations into token ids, through the chat template."""
 
 import functools
-import json
+import itertools
 import re
+import uuid
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,18 +11,18 @@ from typing import Any
 import jinja2
 
 from rollwise.config import DataConfig
+from rollwise.data.messages import SYSTEM_ROLES, one_system_message
 from rollwise.data.rows import Row
 from rollwise.data.shown import ShownColumns, own_system
-from rollwise.data.templates import Dialect
+from rollwise.data.splice import after_turn, shared_length, stand_in
+from rollwise.data.templates import Dialect, calling
+from rollwise.data.tool_dialect import ToolDialect, one_call_each, tool_instructions
 from rollwise.errors import RollwiseError
 from rollwise.records import Messages, Prompt
 
-# For a model whose template knows no tools.
-TOOL_INSTRUCTIONS = """You can call these functions:
-{}
-To call one, write <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call>"""
 CHARACTERS_PER_TOKEN = 16  # far more than text has on average
-_MARK = "ROLLWISE-TURN"
+_MARK = f"ROLLWISE-{uuid.uuid4().hex}"  # which no message can hold
+_REPLY_ROLES = ("assistant", "tool")
 _GREETING = [{"role": "user", "content": "Hello"}]
 _TOOL = {
     "type": "function",
@@ -62,6 +63,8 @@ class Chat:
         self._config = config
         self._tools = list(tools)
         self._has_template = use_template and bool(tokenizer.chat_template)
+        self._frames_turns = self._has_template and config.chat
+        self._template = str(config.template_args.get("chat_template") or tokenizer.chat_template)
         as_given = config.legacy_prompts or "chat_template" in config.template_args
         self._dialect = Dialect() if as_given else Dialect.of(tokenizer)
         # Templates may or may not write the BOS token, so it is added here, and only if missing.
@@ -150,9 +153,14 @@ class Chat:
 
     def conversation_text(self, messages: Messages, frame: Frame) -> str:
         """Return the text that `conversation` encodes."""
-        turns = self._messages(Row("a conversation", messages, {}), frame)
-        assert not isinstance(turns, str)
-        return self._apply("a conversation", turns, frame.arguments)
+        # The opening is the user's own text, like a prompt. All that follows comes from outside.
+        opening = list(itertools.takewhile(lambda m: m["role"] not in _REPLY_ROLES, messages))
+        turns = opening + [self._defused_message(m) for m in messages[len(opening) :]]
+        if any(m["role"] == "developer" for m in turns) and not self._knows_developer:
+            turns = one_system_message(turns)
+        if self._tool_dialect.one_call:
+            turns = one_call_each(turns)
+        return self._adapted_text(turns, frame)
 
     def observation(
         self,
@@ -180,31 +188,109 @@ class Chat:
         The new messages are not the assistant's. Each tool result has a `tool_call_id`, and also
         a `name` if it answers a malformed call.
         """
-        messages = [m | {"content": self.defused(m["content"])} for m in messages]
-        arguments = frame.arguments
-        if self._instructions(frame.tools):
-            wrapped = (f"<tool_response>{m['content']}</tool_response>" for m in messages)
-            messages = [{"role": "user", "content": "\n".join(wrapped)}]
-        if not (self._has_template and self._config.chat):
-            return self._encode(["".join(f"\n{m['content']}" for m in messages) + "\n"])[0]
-        turns = [*_GREETING, {"role": "assistant", "content": _MARK}, *messages]
-        _, found, text = self._apply("a later turn", turns, arguments).partition(_MARK)
-        if not found:
-            raise RollwiseError("the chat template drops the model's earlier turns")
-        (ids,) = self._encode([text])
-        closing = next((i + 1 for i, token in enumerate(ids[:2]) if token in eos_ids), 0)
-        return ids[closing:] if after in eos_ids else ids  # the model has closed its turn itself
+        messages = [self._defused_message(message) for message in messages]
+        if not self._frames_turns:
+            texts = [m["content"] for m in self._tool_dialect.adapt(messages)]
+            return self._encode(["".join(f"\n{text}" for text in texts) + "\n"])[0]
+        turn = stand_in(history[-1] if history else {}, messages, self._tool_dialect, _MARK)
+        # Some templates repeat the system message later on, or take switches from it.
+        system = [m for m in history[:1] if m["role"] in SYSTEM_ROLES]
+        before = [*system, *_GREETING, turn]
+        ended = self._after_mark(before, frame, prompts=False)
+        continued = self._after_mark([*before, *messages], frame)
+        closing = self._closing if "tool_calls" in turn else ended
+        return after_turn(self.tokenizer, ended, continued, closing, after, eos_ids)
+
+    def written_call(self, name: str, argument: str) -> tuple[list[int], list[int]] | None:
+        """Return the ids before a turn that calls `name(a=argument)`, and the ids of that turn.
+
+        Return None if the template writes no calls.
+        """
+        if not (self._frames_turns and self._tool_dialect.writes_calls):
+            return None
+        frame, asked = self._probe_frame(), [{"role": "user", "content": _MARK}]
+        prompt = self._after_mark(asked, frame)
+        called = [*asked, calling([(name, "123456789")], argument)]
+        whole = self._after_mark(called, frame, prompts=False)
+        shared = shared_length(prompt, whole)
+        return whole[:shared], whole[shared:]
+
+    def shows_results(self) -> bool:
+        """Return whether the result of a call reaches the model."""
+        if not self._frames_turns:
+            return True
+        result = {"role": "tool", "tool_call_id": "123456789", "name": "f", "content": _MARK}
+        turns = [*_GREETING, calling([("f", "123456789")], "b"), result]
+        return _MARK in self._adapted_text(turns, self._probe_frame())
+
+    @property
+    def writes_python_calls(self) -> bool:
+        """Whether the model calls tools as LFM2 does, going by its vocabulary."""
+        return self._frames_turns and self._tool_dialect.python_calls
 
     def defused(self, text: str) -> str:
         """Put a zero-width space into each control token, so that a tool's result stays text."""
         text = text.encode(errors="replace").decode()
         return self._controls.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
 
+    def _defused_message(self, message: dict[str, Any]) -> dict[str, Any]:
+        if message["role"] == "assistant":
+            return message
+        keys = [key for key in ("content", "name") if isinstance(message.get(key), str)]
+        return message | {key: self.defused(message[key]) for key in keys}
+
+    def _adapted_text(self, messages: Messages, frame: Frame, prompts: bool = True) -> str:
+        """Render messages in OpenAI's layout. `prompts` says whether the next turn is opened."""
+        where = "a conversation"
+        if not self._knows_developer:
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        has_later_system = any(message["role"] in SYSTEM_ROLES for message in messages[1:])
+        if has_later_system and self._tool_dialect.drops_later_system:
+            raise RollwiseError(
+                f"{where}: the model's chat template drops a system message that is not the first "
+                "message. Move its text into a user message"
+            )
+        turns = self._messages(Row(where, self._tool_dialect.adapt(messages), {}), frame)
+        assert not isinstance(turns, str)
+        text = self._apply(where, turns, frame.arguments, prompts)
+        return text.encode(errors="replace").decode()  # JSON can carry half a surrogate pair
+
+    def _after_mark(self, messages: Messages, frame: Frame, prompts: bool = True) -> list[int]:
+        """Return the ids of what the template writes after the last mark in the messages."""
+        _, found, text = self._adapted_text(messages, frame, prompts).rpartition(_MARK)
+        if not found:
+            raise RollwiseError("the chat template drops the model's earlier turns")
+        return self._encode([text])[0]
+
+    @functools.cached_property
+    def _closing(self) -> list[int]:
+        """The ids that the template writes after the content of the model's last turn."""
+        turns = [*_GREETING, {"role": "assistant", "content": _MARK}]
+        return self._after_mark(turns, self._probe_frame(), prompts=False)
+
+    def _probe_frame(self) -> Frame:
+        variables = self._config.template_args | {"continue_final_message": False}
+        return Frame(None, None, self._tools or [_TOOL], variables)
+
+    @functools.cached_property
+    def _tool_dialect(self) -> ToolDialect:
+        def render(messages: Messages) -> str:
+            try:
+                return self._apply("", messages, self._probe_frame().arguments, prompts=False)
+            except RollwiseError:
+                return ""
+
+        return ToolDialect.of(self.tokenizer, render, self._knows_tools)
+
+    @functools.cached_property
+    def _knows_developer(self) -> bool:
+        """Whether the template names the developer role, which is how vLLM tells."""
+        return bool(re.search("""["']developer["']""", self._template))
+
     @functools.cached_property
     def _controls(self) -> re.Pattern[str]:
-        template = f"{self.tokenizer.chat_template}"
         added = (token.content for token in self.tokenizer.added_tokens_decoder.values())
-        used = [text for text in added if text in template and len(text.strip()) > 1]
+        used = [text for text in added if text in self._template and len(text.strip()) > 1]
         return re.compile("|".join(map(re.escape, [*self._markers, *used, "</tool_response>"])))
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
@@ -224,9 +310,9 @@ class Chat:
         system = row_system or frame.default_system
         if isinstance(messages, str):
             # Text that opens with a special token has been through a template already.
-            if not (self._config.chat and self._has_template) or messages.startswith(self._markers):
+            if not self._frames_turns or messages.startswith(self._markers):
                 if not self._config.legacy_prompts and not messages.startswith(self._markers):
-                    instructions = _tool_instructions(tools)
+                    instructions = tool_instructions(tools)
                 return "\n\n".join(filter(None, [system, instructions, messages]))
             messages = [{"role": "user", "content": messages}]
         if not self._has_template:
@@ -242,7 +328,7 @@ class Chat:
         return messages
 
     def _instructions(self, tools: list[dict[str, Any]]) -> str:
-        return _tool_instructions(tools) if tools and not self._knows_tools else ""
+        return tool_instructions(tools) if tools and not self._knows_tools else ""
 
     @functools.cached_property
     def _knows_tools(self) -> bool:
@@ -254,22 +340,19 @@ class Chat:
         with_tools = arguments | {"tools": self._tools or [_TOOL]}
         return bool(bare) and bare != self._apply("a prompt with tools", _GREETING, with_tools)
 
-    def _apply(self, where: str, messages: Messages, arguments: dict[str, Any]) -> str:
+    def _apply(
+        self, where: str, messages: Messages, arguments: dict[str, Any], prompts: bool = True
+    ) -> str:
         arguments = dict(arguments)
         wanted = arguments.pop("continue_final_message", False)
-        continues = bool(wanted and messages and messages[-1]["role"] == "assistant")
+        continues = bool(wanted and prompts and messages and messages[-1]["role"] == "assistant")
         try:
             return self.tokenizer.apply_chat_template(
                 self._dialect.adapt(messages),
                 tokenize=False,
-                add_generation_prompt=not continues,
+                add_generation_prompt=prompts and not continues,
                 continue_final_message=continues,
                 **arguments,
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise RollwiseError(f"{where}: the chat template refused it: {error!s:.500}") from None
-
-
-def _tool_instructions(tools: list[dict[str, Any]]) -> str:
-    listed = "\n".join(json.dumps(tool["function"]) for tool in tools)
-    return TOOL_INSTRUCTIONS.format(listed) if tools else ""

@@ -8,7 +8,9 @@ from rollwise.data.columns import is_blank, plain_name, structured
 from rollwise.errors import RollwiseError
 from rollwise.records import Messages
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
+SYSTEM_ROLES = ("system", "developer")
+ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 SHAREGPT_ROLES = {
     "human": "user",
     "gpt": "assistant",
@@ -40,13 +42,20 @@ def from_openai(where: str, items: Any) -> Messages:
     """
     if not isinstance(items, list) or not items:
         raise RollwiseError(f"{where}: a conversation is a list of at least one message")
-    return [to_message(where, _standard_fields(where, item)) for item in items]
+    return [_request_message(where, item) for item in items]
 
 
-def to_message(where: str, item: Any) -> dict[str, Any]:
+def reasoning_of(message: dict[str, Any]) -> str:
+    """Return a message's reasoning, under whichever of the usual keys it has it."""
+    values = (message.get(key) for key in REASONING_KEYS)
+    return next((value for value in values if value and isinstance(value, str)), "")
+
+
+def to_message(where: str, item: Any, separator: str = "") -> dict[str, Any]:
     """Return a checked message, with text content and its role in the standard spelling.
 
-    A template would drop or misplace a role that is spelled another way.
+    A template would drop or misplace a role that is spelled another way. `separator` goes between
+    the parts of the content.
     """
     fields = _fields(item)
     role, content = fields.get("role"), fields.get("content")
@@ -59,12 +68,19 @@ def to_message(where: str, item: Any) -> dict[str, Any]:
                 f"{where}: each message needs text content. Images, audio and video are not "
                 "supported yet"
             )
-        content = "".join(map(str, texts))
+        content = separator.join(map(str, texts))
     if not (isinstance(role, str) and isinstance(content, str)):
         raise RollwiseError(f"{where}: each message needs a role and text content")
     if (known := plain_name(role)) not in ROLES:
         raise RollwiseError(f"{where}: the role {role!r} is none of {', '.join(ROLES)}")
     return fields | {"role": known, "content": content}
+
+
+def one_system_message(messages: Messages) -> Messages:
+    """Join the system and developer messages into one at the front, as vLLM does."""
+    texts = [message["content"] for message in messages if message["role"] in SYSTEM_ROLES]
+    others = [message for message in messages if message["role"] not in SYSTEM_ROLES]
+    return [{"role": "system", "content": "\n\n".join(texts)}, *others]
 
 
 def split_reply(messages: Messages) -> tuple[Messages, Messages]:
@@ -73,6 +89,19 @@ def split_reply(messages: Messages) -> tuple[Messages, Messages]:
     while end and messages[end - 1]["role"] in ("assistant", "tool"):
         end -= 1
     return messages[:end], messages[end:]
+
+
+def _request_message(where: str, item: Any) -> dict[str, Any]:
+    fields = _standard_fields(where, item)
+    if fields.get("role") == "assistant" and fields["content"] is None:
+        fields["content"] = ""
+    for call in fields.get("tool_calls", ()):
+        name, arguments = call["function"].get("name"), call["function"]["arguments"]
+        if not (isinstance(name, str) and isinstance(arguments, dict)):
+            raise RollwiseError(
+                f"{where}: a tool call needs a name, and a JSON object of arguments"
+            )
+    return to_message(where, fields, separator="\n")  # as vLLM joins parts
 
 
 def _fields(item: Any) -> dict[str, Any]:

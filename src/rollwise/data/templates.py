@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,8 +14,9 @@ MARK = "ROLLWISE"
 _USER, _ASSISTANT = {"role": "user", "content": MARK}, {"role": "assistant", "content": MARK}
 ENDED, CONTINUED = [_USER, _ASSISTANT], [_USER, _ASSISTANT, _USER]
 _INSTRUCTED = [{"role": "system", "content": MARK}, _USER]
-_CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"a": MARK}}}
-_CALLED: Messages = [_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+# Gemma 4 and GLM end a turn that has a call with the token that opens the results.
+RESULT_OPENERS = ("<|tool_response>", "<|observation|>")
+_CALL_ENDS = (*RESULT_OPENERS, "<|call|>", "<|eom_id|>")  # then Harmony's and Llama's
 _REASONED = [_USER, _ASSISTANT | {"thinking": MARK, "reasoning_content": MARK}]
 
 
@@ -36,7 +38,8 @@ class Dialect:
         parts = not marks(cls(), [_USER]) and marks(cls(parts=True), [_USER]) > 0
         usual = cls(parts)
         no_system = marks(usual, _INSTRUCTED) < marks(cls(parts, no_system=True), _INSTRUCTED)
-        text_arguments = marks(usual, _CALLED) < marks(cls(parts, text_arguments=True), _CALLED)
+        called = [_USER, calling([("f", "123456789")], MARK)]
+        text_arguments = marks(usual, called) < marks(cls(parts, text_arguments=True), called)
         return cls(parts, no_system, text_arguments)
 
     def adapt(self, messages: Messages) -> Messages:
@@ -61,6 +64,25 @@ def turn_end(tokenizer: Any) -> int | None:
     if len(reasoned) > len(ended) and end in _added_tokens(tokenizer, reasoned[-2]):
         return None
     return end
+
+
+def call_ends(tokenizer: Any) -> list[int]:
+    """Return the tokens that end a turn with a tool call, in the families that have their own."""
+    added = tokenizer.get_added_vocab() if tokenizer.chat_template else {}
+    return [added[token] for token in _CALL_ENDS if token in added]
+
+
+def calling(calls: Sequence[tuple[str, str]], argument: str) -> dict[str, Any]:
+    """Return a turn that makes `calls`, each a name and an id, with `argument` as argument `a`."""
+    written = [
+        {
+            "id": call_id,
+            "type": "function",
+            "function": {"name": name, "arguments": {"a": argument}},
+        }
+        for name, call_id in calls
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": written}
 
 
 def find_turn_end(tokenizer: Any, ended: list[str], continued: list[str]) -> int | None:

@@ -19,8 +19,8 @@ TAGS = {
     "<|channel|>analysis": "<|channel|>final",
     "<|channel|>commentary": "<|channel|>final",
 }
-_TAG = re.compile("|".join(map(re.escape, [*TAGS, *TAGS.values()])))
-_HARMONY_TOKENS = ("<|channel|>", "<|message|>", "<|constrain|>", "<|start|>", "<|end|>")
+ANY_TAG = re.compile("|".join(map(re.escape, [*TAGS, *TAGS.values()])))
+HARMONY_TOKENS = ("<|channel|>", "<|message|>", "<|constrain|>", "<|start|>", "<|end|>")
 # The rest of a Harmony message's header, and what stands between two messages.
 _HARMONY_FRAME = re.compile(
     r" ?<\|constrain\|>\w{0,20}|<\|message\|>|<\|end\|>|<\|start\|>(?:assistant)?"
@@ -42,7 +42,7 @@ def split(response: str, opened: str = "") -> Parts:
     If a block is still open at the end, there is no answer.
     """
     text = opened + response
-    tags = list(_TAG.finditer(text))
+    tags = list(ANY_TAG.finditer(text))
     if not tags:
         return Parts("", response)
     end = len(text) if unclosed_tag(text) else tags[-1].end()
@@ -62,7 +62,7 @@ def final_part(response: str, final: str | None = None) -> str | None:
 def unclosed_tag(text: str) -> str:
     """Return the tag of a block that `text` opens and does not close, or else an empty string."""
     opened = ""
-    for tag in _TAG.findall(text):
+    for tag in ANY_TAG.findall(text):
         if not opened and tag in TAGS:
             opened = tag
         elif opened and tag == TAGS[opened]:
@@ -99,14 +99,14 @@ def thinks(tokenizer: Any, template_args: Mapping[str, Any]) -> bool:
 
 
 class ResponseDecoder:
-    """Decodes token ids without special tokens, other than those that mark reasoning."""
+    """Decodes token ids without special tokens, other than `kept` and the reasoning tags."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, kept: Sequence[str] = ()) -> None:
         self._tokenizer = tokenizer
         vocabulary = tokenizer.get_vocab()
-        tokens = [*TAGS, *TAGS.values(), "<|channel>"]
+        tokens = [*TAGS, *TAGS.values(), "<|channel>", *kept]
         if "<|channel|>" in vocabulary:  # other families have an <|end|> too
-            tokens += _HARMONY_TOKENS
+            tokens += HARMONY_TOKENS
         known = {vocabulary[token]: token for token in tokens if token in vocabulary}
         self._special = {i: token for i, token in known.items() if not self._plain([i])}
 
@@ -127,7 +127,7 @@ class ResponseDecoder:
 def _without_tags(text: str) -> str:
     if "<|message|>" in text:
         text = _HARMONY_FRAME.sub("", text)
-    pieces = (piece.strip() for piece in _TAG.split(text))
+    pieces = (piece.strip() for piece in ANY_TAG.split(text))
     return "\n".join(piece for piece in pieces if piece)
 
 
