@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from rollwise.device.accelerator import Accelerator
+
 # It takes logits, [rows, vocabulary], and the slice of their rows, and returns their summed loss.
 Objective = Callable[[Tensor, slice], Tensor]
 
@@ -15,8 +17,10 @@ Objective = Callable[[Tensor, slice], Tensor]
 class ChunkedHead(nn.Module):
     """A model's LM head, with its logit scale and soft cap, fused with the loss chunk by chunk."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, accelerator: Accelerator | None = None) -> None:
+        """With an `accelerator`, the soft cap is compiled, and so rounds only once."""
         super().__init__()
+        self._accelerator = accelerator
         config = model.config.get_text_config()
         self.projection = model.get_output_embeddings()
         multiplier = getattr(config, "logit_scale", None) or 1.0
@@ -48,7 +52,15 @@ class ChunkedHead(nn.Module):
     def _shape(self, logits: Tensor) -> Tensor:
         if self._scale != 1:
             logits = logits * self._scale
-        return (logits / self._softcap).tanh() * self._softcap if self._softcap else logits
+        if not self._softcap:
+            return logits
+        if self._accelerator is None:
+            return _soft_cap(logits, self._softcap)
+        return self._accelerator.call(_soft_cap, logits, self._softcap)
+
+
+def _soft_cap(logits: Tensor, cap: float) -> Tensor:
+    return (logits / cap).tanh() * cap
 
 
 class _OnePass(torch.autograd.Function):

@@ -33,7 +33,7 @@ class Policy(nn.Module):
         self.model = model
         self.support = fit
         self._accelerator = accelerator
-        self.head = ChunkedHead(model) if fit.chunked_head else None
+        self.head = ChunkedHead(model, accelerator) if fit.chunked_head else None
         self.routers = Routers(model) if replays_routes else None
         if fit.fast:
             use_our_attention(model)

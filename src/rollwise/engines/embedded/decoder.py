@@ -40,7 +40,7 @@ class Decoder:
         states: StateCache | None = None,
     ) -> None:
         self._model = model
-        self._head = ChunkedHead(model)
+        self._head = ChunkedHead(model, accelerator)
         self._sampler = sampler
         self._accelerator = accelerator
         self._routes = routes
