@@ -125,8 +125,8 @@ def comparable(settings: dict[str, Any], reward: Sequence[Mapping[str, Any]]) ->
 
 def _own_name(function: str | Callable[..., Any] | dict[str, Any]) -> str:
     """Return a function's name without its file. It may move, since its code is compared."""
-    if isinstance(function, dict):  # a tool's JSON schema
-        return _hashed(_plain(function))
+    if isinstance(function, dict):  # a tool's JSON schema; its handler is compared by its code
+        return _hashed(_plain(function | {"handler": None}))
     name = name_of(function)
     return name if name.startswith("regex:") else name.rpartition(":")[2]
 

@@ -1,10 +1,11 @@
 """The settings of sampling, for training and for evaluation."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PlainSerializer, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
 from rollwise.config.base import Function, Section, name_of, one_or_more
 from rollwise.config.rewards import Reward
@@ -12,12 +13,37 @@ from rollwise.records import SamplingParams
 
 AGENT_DEFAULTS = {"max_turns": 100, "keep_reasoning": False}
 
-# A callable, where to find one, or a JSON schema.
+
+def _read_tool(tool: Any) -> Any:
+    """Bring a schema in OpenAI's form to the bare one. Its parameters may be JSON text."""
+    if not isinstance(tool, dict):
+        return tool
+    if isinstance(tool.get("function"), dict):
+        tool = tool["function"] | {key: tool[key] for key in tool if key != "function"}
+    if not (isinstance(tool.get("handler"), str) or callable(tool.get("handler"))):
+        raise ValueError(
+            "a JSON schema needs a handler, which is the function that runs its calls: "
+            '{"name": ..., "parameters": ..., "handler": "file.py:function"}'
+        )
+    if isinstance(tool.get("parameters"), str):
+        tool = tool | {"parameters": json.loads(tool["parameters"])}
+    return {key: value for key, value in tool.items() if key != "type" and value is not None}
+
+
+def _written_tool(tool: str | Callable[..., Any] | dict[str, Any]) -> str | dict[str, Any]:
+    if not isinstance(tool, dict):
+        return name_of(tool)
+    written = tool | {"handler": name_of(tool["handler"])}
+    if "parameters" in tool:  # as text, since TOML has no null
+        written["parameters"] = json.dumps(tool["parameters"])
+    return written
+
+
+# A callable, where to find one, or a JSON schema with its handler.
 Tool = Annotated[
     str | Callable[..., Any] | dict[str, Any],
-    PlainSerializer(
-        lambda tool: tool if isinstance(tool, dict) else name_of(tool), when_used="json"
-    ),
+    BeforeValidator(_read_tool),
+    PlainSerializer(_written_tool, when_used="json"),
 ]
 
 

@@ -9,9 +9,10 @@ from typing import Self
 from rollwise.config import RewardPart
 from rollwise.rewards.conventions import Call
 from rollwise.rewards.verdicts import Failure, Outcome
-from rollwise.rewards.worker import Loaded, RewardWorker, pack
+from rollwise.rewards.worker import Loaded, serve
 from rollwise.utils.snapshot import Snapshot
 from rollwise.utils.tasks import gather
+from rollwise.utils.workers import Worker, pack
 
 GRACE_SECONDS = 1  # before a worker is killed; an async call times out by itself unless it blocks
 
@@ -32,24 +33,25 @@ class Pool:
     """
 
     def __init__(
-        self, workers: Sequence[RewardWorker], parts: bytes, loaded: Loaded, concurrency: int
+        self, workers: Sequence[Worker], parts: bytes, loaded: Loaded, concurrency: int
     ) -> None:
         self.signatures = loaded.signatures
         # A replacement worker gets these two, so that it runs the code that the first ones ran.
         self._parts, self._snapshot = parts, loaded.snapshot
         self._concurrency = concurrency
-        self._workers: list[RewardWorker | None] = list(workers)
+        self._workers: list[Worker | None] = list(workers)
         self._servers: dict[int, asyncio.Task[None]] = {}
         self._waiting: dict[str, deque[_Job]] = {}  # by part
 
     @classmethod
     async def start(cls, parts: Mapping[str, RewardPart], size: int, concurrency: int) -> Self:
         """Start `size` workers, each of which runs up to `concurrency` async calls at once."""
-        packed = pack(parts)
+        remedy = "set its in_process, or grading.workers = 0, to call it in this process"
+        packed = pack(parts, "the reward", remedy)
         workers = []
 
         async def start_worker() -> Loaded:
-            worker, loaded = await RewardWorker.start(packed, Snapshot())
+            worker, loaded = await Worker.start(serve, packed, Snapshot(), "the reward")
             workers.append(worker)
             return loaded
 
@@ -140,13 +142,13 @@ class Pool:
         if queue := self._waiting.get(name):
             self._waiting[name] = deque(sorted(queue, key=lambda job: job.call.group == group))
 
-    async def _worker(self, place: int) -> RewardWorker:
+    async def _worker(self, place: int) -> Worker:
         """Return the worker at index `place`, starting a new one if it has died."""
         worker = self._workers[place]
         if worker and not worker.is_alive:  # it died between calls, so no response is the cause
             await worker.kill()
             worker = self._workers[place] = None
         if not worker:
-            worker, _ = await RewardWorker.start(self._parts, self._snapshot)
+            worker, _ = await Worker.start(serve, self._parts, self._snapshot, "the reward")
             self._workers[place] = worker
         return worker

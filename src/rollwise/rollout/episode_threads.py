@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import queue
+import sys
 import threading
 from collections.abc import Awaitable
 from typing import Any
@@ -22,6 +23,7 @@ class Threads:
     def __init__(self, config: EpisodeConfig) -> None:
         self._code = EpisodeCode(config)
         self.description = self._code.describe()
+        self.most_episodes = sys.maxsize
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self._loop = self._runner.get_loop()
         threading.Thread(target=self._run_loop, name="rollwise-episodes", daemon=True).start()
@@ -29,6 +31,9 @@ class Threads:
     async def open(self) -> "EpisodeThread":
         """Start the thread of one episode."""
         return EpisodeThread(self._code, self._loop)
+
+    async def prepare(self, episodes: int) -> None:
+        """Do nothing, since a thread starts at once."""
 
     async def close(self) -> None:
         """Stop the event loop, and cancel what is still running on it."""
@@ -42,10 +47,15 @@ class Threads:
 class EpisodeThread:
     """The one thread on which an episode's plain functions run, as SQLite needs."""
 
+    is_alive = True
+
     def __init__(self, code: EpisodeCode, loop: asyncio.AbstractEventLoop) -> None:
         self._instances, self._loop = Instances(code, self._wait), loop
         self._awaited: concurrent.futures.Future[Any] | None = None
         self._start()
+
+    async def wait_until_ready(self) -> None:
+        """Return at once, since a thread starts at once."""
 
     def send(self, request: Request) -> asyncio.Future[Response]:
         """Start on a request, and return the future of its response."""
@@ -59,11 +69,10 @@ class EpisodeThread:
         if self._awaited:
             self._awaited.cancel()
 
-    def abandon(self) -> bool:
-        """Give up on a request that will not end. Return whether others can still be sent."""
+    def abandon(self) -> None:
+        """Give up on a request that will not end. Later ones get a new thread."""
         self._requests.put(None)
         self._start()
-        return True
 
     def end(self) -> None:
         """Let the thread exit."""

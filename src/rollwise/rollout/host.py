@@ -9,7 +9,7 @@ async with Host(config) as host:
 import asyncio
 import contextlib
 import copy
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import Any, Self
 
 from rollwise.config import Config
@@ -19,13 +19,13 @@ from rollwise.errors import EpisodeError, RollwiseError
 from rollwise.records import Messages, Prompt
 from rollwise.rollout import toolbox
 from rollwise.rollout.episode_code import Description
+from rollwise.rollout.episode_processes import EpisodeProcess, Processes
 from rollwise.rollout.episode_threads import EpisodeThread, Threads
 from rollwise.rollout.instances import Request, Response, Step, ToolResult
 from rollwise.rollout.toolbox import Schema
 from rollwise.utils.log import log
-from rollwise.utils.tasks import gather
+from rollwise.utils.tasks import gather, is_done_within
 
-LAST_LOOK_SECONDS = 0.1
 INTERRUPT_SECONDS = 1.0  # for a call that is interrupted to return, before it is killed
 
 
@@ -34,13 +34,16 @@ class Host:
 
     def __init__(self, config: Config) -> None:
         self._config, self._description = config, Description()
-        self._workers: Threads | None = None
+        self._workers: Processes | Threads | None = None
+        self._open_episodes = self._most_open = 0
+        self._turn, self._one_closed = asyncio.Lock(), asyncio.Event()
         self._has_warned = False
 
     async def __aenter__(self) -> Self:
         if not self._config.episode.is_on:
             return self
-        self._workers = Threads(self._config.episode)
+        episode = self._config.episode
+        self._workers = Threads(episode) if episode.workers == 0 else await Processes.start(episode)
         self._description = described = self._workers.description
         is_scored = described.has_step or described.has_get_reward or self._config.reward
         if self._config.episode.environment and not is_scored:
@@ -105,7 +108,8 @@ class Host:
     ) -> AsyncIterator[list["HostedEpisode"]]:
         """Open the episodes of one group, and close them when the block ends.
 
-        They are opened together, so they may wait for each other. `seed` is for the user's code.
+        They are opened together, so they may wait for each other. Close each as soon as it is over,
+        which frees its process. `seed` is for the user's code.
         """
         assert self._workers
         self.check([Row("a row", prompt.content, dict(prompt.columns))])
@@ -114,9 +118,13 @@ class Host:
         tools, timeout = self.tools_for(prompt.columns), self._config.episode.timeout
         episodes: list[HostedEpisode] = []
         try:
-            for _ in range(samples):
-                worker = await self._workers.open()
-                episodes.append(HostedEpisode(worker, copy.deepcopy(row), tools, timeout))
+            async with self._turn:  # two groups that each had half their places would both wait
+                await self._wait_for_room(samples)
+                for _ in range(samples):
+                    worker, own_row = await self._workers.open(), copy.deepcopy(row)
+                    episodes.append(HostedEpisode(worker, own_row, tools, timeout, self._make_room))
+                    self._open_episodes += 1
+                self._most_open = max(self._most_open, self._open_episodes)
             yield episodes
         finally:
             await gather(episode.close() for episode in episodes)
@@ -124,6 +132,20 @@ class Host:
             if failure and not self._has_warned:
                 self._has_warned = True
                 log.warning(f"An episode was not closed properly: {failure}")
+        # The next step will need as many as this one did. An evaluation may have had far more.
+        batch = self._config.rollout.prompts * self._config.rollout.samples
+        await self._workers.prepare(min(self._most_open, batch) - self._open_episodes)
+
+    async def _wait_for_room(self, samples: int) -> None:
+        """Wait until a group fits within `episode.workers`. One that is larger runs alone."""
+        assert self._workers
+        while self._open_episodes and self._open_episodes + samples > self._workers.most_episodes:
+            self._one_closed.clear()
+            await self._one_closed.wait()
+
+    def _make_room(self) -> None:
+        self._open_episodes -= 1
+        self._one_closed.set()
 
 
 class HostedEpisode:
@@ -139,7 +161,12 @@ class HostedEpisode:
     """
 
     def __init__(
-        self, worker: EpisodeThread, row: dict[str, Any], tools: list[Schema], timeout: float
+        self,
+        worker: EpisodeProcess | EpisodeThread,
+        row: dict[str, Any],
+        tools: list[Schema],
+        timeout: float,
+        on_close: Callable[[], None],
     ) -> None:
         self.tools = tools  # the schemas of those that the model may call
         # Spent in `call` and `step`. It is timed where the code runs, so generation is not in it.
@@ -147,7 +174,7 @@ class HostedEpisode:
         self.close_failure: str | None = None
         self._worker, self._row, self._timeout = worker, row, timeout
         self._pending: asyncio.Future[Response] | None = None  # of a request that was given up
-        self._is_closed = False
+        self._on_close, self._is_closed = on_close, False
 
     async def reset(self) -> str | Messages | None:
         """Make the episode's instances. Return the first observation, if there is one."""
@@ -185,12 +212,14 @@ class HostedEpisode:
             return
         self._is_closed = True
         try:
-            if await self._settle():
+            await self._settle()
+            if self._worker.is_alive:
                 await self._in_time(Request("close"))
         except RollwiseError as error:
             self.close_failure = str(error)
         finally:
             self._worker.end()
+            self._on_close()
 
     async def _charged(self, request: Request) -> Any:
         """Return the result of a request whose time counts towards `episode.timeout`."""
@@ -212,28 +241,25 @@ class HostedEpisode:
             ) from None
 
     async def _ask(self, request: Request, seconds: float | None) -> Response:
-        if not await self._settle():
-            raise EpisodeError("the episode's process was killed, since it did not stop in time")
+        await self._settle()
+        if not self._worker.is_alive:
+            raise EpisodeError("the episode's process has ended")
+        await self._worker.wait_until_ready()
         self._pending = pending = self._worker.send(request)
-        await asyncio.wait([pending], timeout=seconds)
-        # Our own event loop may have been blocked while the response came, so look once more.
-        if not pending.done():
-            await asyncio.wait([pending], timeout=LAST_LOOK_SECONDS)
-        if not pending.done():
+        if not await is_done_within(pending, seconds):
             raise TimeoutError
         self._pending, response = None, pending.result()
         if seconds is not None and response.seconds > seconds:
             raise TimeoutError
         return response
 
-    async def _settle(self) -> bool:
-        """Stop a request that was given up, if any. Return whether the worker can take another."""
+    async def _settle(self) -> None:
+        """Stop the request that was given up, if there is one."""
         pending, self._pending = self._pending, None
-        if pending is None or pending.done():
-            return True
-        self._worker.interrupt()
-        await asyncio.wait([pending], timeout=INTERRUPT_SECONDS)
-        return pending.done() or self._worker.abandon()
+        if pending and not pending.done():
+            self._worker.interrupt()
+            if not await is_done_within(pending, INTERRUPT_SECONDS):
+                self._worker.abandon()
 
 
 def _result(response: Response) -> Any:

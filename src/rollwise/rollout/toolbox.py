@@ -50,7 +50,7 @@ def method_tools(kind: type, owner: Factory, has_step: bool) -> list[TypedTool]:
             continue
         found = inspect.getattr_static(kind, name)
         if inspect.isfunction(found):
-            signature = inspect.signature(method.__get__(kind))  # bound, so without `self`
+            signature = inspect.signature(found.__get__(kind))  # bound, so without `self`
         elif isinstance(found, staticmethod | classmethod):
             signature = inspect.signature(method)
         else:
@@ -60,12 +60,7 @@ def method_tools(kind: type, owner: Factory, has_step: bool) -> list[TypedTool]:
 
 
 def schema_tool(entry: Mapping[str, Any]) -> SchemaTool:
-    """Read a table of `episode.tools`: a handler, and a schema in OpenAI's form or a bare one."""
-    if "handler" not in entry:
-        raise RollwiseError(
-            "a JSON schema in episode.tools needs a handler, which is the function that runs its "
-            'calls: {"name": ..., "parameters": ..., "handler": "file.py:function"}'
-        )
+    """Read a table of `episode.tools`: a handler, with or without the fields of a schema."""
     handler = user_code.find(entry["handler"])
     kind = user_code.class_made_by(handler)
     with user_code.blamed("reading a handler's parameters"):
@@ -75,10 +70,10 @@ def schema_tool(entry: Mapping[str, Any]) -> SchemaTool:
             "a handler in episode.tools is called as handler(name, arguments). "
             "If it is a class, that is its method __call__"
         )
-    given = {key: value for key, value in entry.items() if key not in ("type", "handler")}
+    given = {key: value for key, value in entry.items() if key != "handler"}
     if not given:
         return SchemaTool(None, handler)
-    schema = {"type": "function", "function": given.get("function", given)}
+    schema = {"type": "function", "function": given}
     check_schema(schema)
     return SchemaTool(schema, handler)
 
@@ -88,7 +83,7 @@ def check_schema(schema: Schema) -> None:
     import jsonschema  # only here, since it takes a while and few runs need it
 
     function = schema["function"]
-    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+    if not isinstance(function.get("name"), str):
         raise RollwiseError("a tool's JSON schema needs a name")
     try:
         jsonschema.Draft202012Validator.check_schema(function.get("parameters", {}))
@@ -158,7 +153,7 @@ def _describe(
             raise RollwiseError(f"the tool {name} needs a type for its parameter {min(untyped)}")
         # One adapter thus serves a method of every episode's instance.
         collect.__signature__, collect.__annotations__ = signature, types  # type: ignore[attr-defined]
-        adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(collect)
+        adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(typing.cast(Any, collect))
         schema = adapter.json_schema()
     if not name.isidentifier() or schema.get("type") != "object":
         raise RollwiseError(f"the tool {name} needs a name, and arguments that are passed by name")

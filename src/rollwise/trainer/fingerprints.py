@@ -74,8 +74,8 @@ def _functions(config: Config) -> Iterator[tuple[str, str | Callable[..., Any]]]
     for place, part in enumerate(config.reward):
         yield f"reward[{place}]", part.function
     for place, tool in enumerate(config.episode.tools):
-        if not isinstance(tool, dict):  # a JSON schema is compared as a setting
-            yield f"episode.tools[{place}]", tool
+        # A JSON schema itself is compared as a setting.
+        yield f"episode.tools[{place}]", tool["handler"] if isinstance(tool, dict) else tool
     for name in ("environment", "agent", "parser"):
         if function := getattr(config.episode, name):
             yield f"episode.{name}", function

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+LAST_LOOK_SECONDS = 0.1
 _in_user_code = contextvars.ContextVar("in_user_code", default=False)
 
 
@@ -43,6 +44,18 @@ async def uninterrupted(work: Awaitable[T], on_cancel: Callable[[], None] = lamb
         caller.uncancel()
         caller.cancel()
     return result
+
+
+async def is_done_within(
+    work: asyncio.Future[Any], seconds: float | None, unless: asyncio.Future[Any] | None = None
+) -> bool:
+    """Wait for what another process or thread is doing, but no longer than `unless` takes."""
+    either = [work, unless] if unless else [work]
+    await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+    # Our own event loop may have been blocked while the result came, so look once more.
+    if not work.done():
+        await asyncio.wait([work], timeout=LAST_LOOK_SECONDS)
+    return work.done()
 
 
 async def awaited(result: Any) -> Any:
