@@ -1,6 +1,5 @@
 """Keys reach no file, no tracker and no model. All keys here are made up."""
 
-import asyncio
 import json
 import sys
 from urllib.parse import quote_plus
@@ -12,10 +11,9 @@ from hypothesis import strategies as st
 import tiny
 from rollwise import RollwiseError, config
 from rollwise.config.redaction import PLACEHOLDER, redact
-from rollwise.records import Prompt, Sample
 from rollwise.report import page
-from rollwise.rollout.environments import Environment, Toolbox
 from rollwise.utils.text import printable
+from test_host import asynchronous, opened
 
 KEY = "q7Zx0madeUp4tests9Lm2Vb"
 
@@ -159,19 +157,20 @@ HIDDEN = "401 <SEARCH_API_KEY> ?key=<SEARCH_API_KEY> <DATABASE_URL>"
 
 
 @pytest.mark.parametrize("how", ["raised", "text", "json"])
-def test_a_tool_cannot_show_the_model_a_key(quoted, how):
+@asynchronous
+async def test_a_tool_cannot_show_the_model_a_key(quoted, how):
     def search() -> object:
         if how == "raised":
             raise ConnectionError(quoted)
         return quoted if how == "text" else {"error": quoted}
 
-    turn = '<tool_call>{"name": "search", "arguments": {}}</tool_call>'
-    sample = Sample(0, text=turn, messages=[{"role": "assistant", "content": turn}])
-    (reply,) = asyncio.run(Toolbox([search]).answer(sample, is_last=False))
-    assert HIDDEN in reply["content"]
+    async with opened(tools=[search]) as (episode,):
+        await episode.reset()
+        assert HIDDEN in (await episode.call("search", {})).content
 
 
-def test_an_environment_cannot_show_the_model_a_key(quoted):
+@asynchronous
+async def test_an_environment_cannot_show_the_model_a_key(quoted):
     class Shell:
         def reset(self):
             return quoted
@@ -179,7 +178,6 @@ def test_an_environment_cannot_show_the_model_a_key(quoted):
         def step(self, action):
             return quoted, 0.0, False
 
-    environment = Environment(Shell)
-    sample = Sample(0, messages=[{"role": "assistant", "content": "env"}])
-    assert asyncio.run(environment.reset(Prompt("", []), seed=0)) == HIDDEN
-    assert asyncio.run(environment.answer(sample, False)) == [{"role": "user", "content": HIDDEN}]
+    async with opened(environment=Shell) as (episode,):
+        assert await episode.reset() == HIDDEN
+        assert (await episode.step("env")).messages == [{"role": "user", "content": HIDDEN}]

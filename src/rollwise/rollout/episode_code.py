@@ -118,9 +118,9 @@ class EpisodeCode:
         if self.agent:
             yield from inspect.signature(self.agent).parameters.values()
         for factory in self.factories:
-            if reset := getattr(user_code.class_made_by(factory), "reset", None):
-                parameters = list(inspect.signature(reset).parameters.values())
-                yield from (p for p in parameters if p.name != "self")
+            kind = user_code.class_made_by(factory)
+            if kind and hasattr(kind, "reset"):
+                yield from user_code.method_signature(kind, "reset").parameters.values()
         handlers = [tool.handler for tool in self.tools.values() if isinstance(tool, SchemaTool)]
         for handler in filter(None, [*handlers, self.row_handler]):
             if handler not in self.factories:

@@ -48,24 +48,16 @@ def method_tools(kind: type, owner: Factory, has_step: bool) -> list[TypedTool]:
     for name, method in inspect.getmembers(kind, inspect.isroutine):
         if name.startswith("_") or name in NOT_TOOLS or (has_step and name == "step"):
             continue
-        found = inspect.getattr_static(kind, name)
-        if inspect.isfunction(found):
-            signature = inspect.signature(found.__get__(kind))  # bound, so without `self`
-        elif isinstance(found, staticmethod | classmethod):
-            signature = inspect.signature(method)
-        else:
-            continue  # such as a cached property
-        tools.append(TypedTool(*_describe(name, method, signature), method, owner))
+        if callable(method):  # a cached property is not
+            signature = user_code.method_signature(kind, name)
+            tools.append(TypedTool(*_describe(name, method, signature), method, owner))
     return tools
 
 
 def schema_tool(entry: Mapping[str, Any]) -> SchemaTool:
     """Read a table of `episode.tools`: a handler, with or without the fields of a schema."""
     handler = user_code.find(entry["handler"])
-    kind = user_code.class_made_by(handler)
-    with user_code.blamed("reading a handler's parameters"):
-        signature = inspect.signature(kind.__call__ if kind else handler)
-    if not _takes_name_and_arguments(signature, kind):
+    if not _takes_name_and_arguments(handler):
         raise RollwiseError(
             "a handler in episode.tools is called as handler(name, arguments). "
             "If it is a class, that is its method __call__"
@@ -129,11 +121,13 @@ def error_text(error: BaseException) -> str:
     return f"error: the call raised {error!r}"
 
 
-def _takes_name_and_arguments(signature: inspect.Signature, kind: type | None) -> bool:
-    if kind and not any("__call__" in vars(base) for base in kind.__mro__):
+def _takes_name_and_arguments(handler: Callable[..., Any]) -> bool:
+    kind = user_code.class_made_by(handler)
+    if kind and "__call__" not in dir(kind):
         return False
+    signature = user_code.method_signature(kind, "__call__") if kind else inspect.signature(handler)
     try:
-        signature.bind_partial(*(["self"] if kind else []), "name", "arguments")
+        signature.bind_partial("name", "arguments")
     except TypeError:
         return False
     return True

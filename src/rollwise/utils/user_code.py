@@ -51,6 +51,12 @@ def class_made_by(factory: Callable[..., Any]) -> type | None:
     return factory if isinstance(factory, type) else None
 
 
+def method_signature(kind: type, name: str) -> inspect.Signature:
+    """Return the signature that a method has on an instance of the class, so without `self`."""
+    is_plain = inspect.isfunction(found := inspect.getattr_static(kind, name))
+    return inspect.signature(found.__get__(kind) if is_plain else getattr(kind, name))
+
+
 @contextlib.contextmanager
 def blamed(what: str, *passing: type[Exception]) -> Iterator[None]:
     """Turn an exception or a `sys.exit()` in the block into an error that names `what`.
