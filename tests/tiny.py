@@ -216,7 +216,7 @@ def before_each_update(monkeypatch, function):
     monkeypatch.setattr(rollwise.Session, "forward_backward", forward_backward)
 
 
-def engine(made, settings=None, eos_ids=(EOS,), longest_prompt=200):
+def engine(made, settings=None, eos_ids=(EOS,), longest_prompt=200, caches_prefixes=False):
     run = config(settings)
     made = made.to(device(run).device)
     fit = probe_support(made, run.trainer.fast_path)
@@ -231,6 +231,7 @@ def engine(made, settings=None, eos_ids=(EOS,), longest_prompt=200):
         longest_prompt=longest_prompt,
         memory=run.engine.memory,
         replays_routes=run.trainer.router_replay,
+        caches_prefixes=caches_prefixes,
     )
     built.default_sampling = run.rollout.sampling  # for `generate`, below
     return built

@@ -124,6 +124,7 @@ class Worker:
             longest_prompt=spec.longest_prompt,
             memory=config.engine.memory,
             replays_routes=config.trainer.router_replay,
+            caches_prefixes=config.episode.is_on,
         )
         self._device_turn = self.engine.device_turn if self.engine else asyncio.Lock()
         self._stack = contextlib.ExitStack()

@@ -6,6 +6,9 @@ from typing import Protocol
 from rollwise.errors import RollwiseError
 from rollwise.records import Sample, SamplingParams, unfinished
 
+# An episode's next prompt may lack this many of the last one's tokens, such as an opened `<think>`.
+GENERATION_PROMPT = 8
+
 
 class Engine(Protocol):
     """What the rollout code needs from the embedded engine or from vLLM."""

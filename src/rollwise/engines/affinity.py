@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rollwise.engines import GENERATION_PROMPT
 from rollwise.records import Sample
 
-# A later turn's prompt may lack this many of the prompt's last tokens, such as an opened `<think>`.
-GENERATION_PROMPT = 8
 MAX_REMEMBERED = 65536
 
 

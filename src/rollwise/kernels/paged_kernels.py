@@ -1,8 +1,9 @@
-"""Triton kernels for split-KV attention over the paged cache, in one decode step.
+"""Triton kernels for split-KV attention over the paged cache, in decoding and in prefill.
 
 A chunk is a run of keys together with the rows that read it. A prompt's chunks serve a group's rows
 at once, so its keys and values are read once. Long runs are split, so that a few rows still fill
-the GPU. Each chunk leaves a partial result per row, and `merge` combines them.
+the GPU. Each chunk leaves a partial result per row, and `merge` combines them. A prefill after
+a cached prefix works on tiles of consecutive tokens instead, and is merged in the same way.
 """
 
 import triton
@@ -14,6 +15,8 @@ from rollwise.kernels.tile_kernels import LOG2_E, load_rows, score, softmax_step
 # A chunk's fields: first row, number of rows, start of its page table, first key, end of its keys,
 # index of its partial result, and whether its keys are the trunk's.
 CHUNK_FIELDS = tl.constexpr(7)
+# A tile's fields: first row, number of rows, the first row's position, start of its page table.
+TILE_FIELDS = tl.constexpr(4)
 
 
 @triton.jit
@@ -88,6 +91,70 @@ def attend_chunk(
 
     total = tl.maximum(total, 1e-30)  # a chunk may have had nothing to see
     targets = (rows * HEADS + heads) * PARTIALS + partial
+    store_rows(partial_ptr, targets, live, summed / total[:, None], DIM, WIDTH)
+    tl.store(partial_lse_ptr + targets, peak + tl.log2(total), mask=live)
+
+
+@triton.jit
+def attend_tile(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    partial_lse_ptr: tl.tensor,
+    tiles: tl.tensor,
+    pages: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    PARTIALS: tl.constexpr,
+    PAGE: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Attend with one head of BLOCK rows of a tile, to one of PARTIALS shares of their keys."""
+    head, partial, block = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    tile, skipped = tiles + block // (TILE // BLOCK) * TILE_FIELDS, block % (TILE // BLOCK) * BLOCK
+    first_row, row_count = tl.load(tile) + skipped, tl.minimum(tl.load(tile + 1) - skipped, BLOCK)
+    position, table = tl.load(tile + 2) + skipped, tl.load(tile + 3)
+    # Unused blocks return at once. One program must still wait, for the sake of later kernels.
+    if row_count <= 0 and block > 0:
+        return
+    await_inputs(OVERLAP)
+
+    lanes = tl.arange(0, BLOCK)
+    live, positions = lanes < row_count, position + lanes
+    q = load_rows(q_ptr, (first_row + lanes) * HEADS + head, live, DIM, WIDTH)
+    start, end = position * 0, position + row_count
+    if WINDOW > 0:
+        start = tl.maximum(position + 1 - WINDOW, 0) // STEP * STEP
+    share = tl.cdiv(end - start, STEP * PARTIALS) * STEP
+    start += partial * share
+    end = tl.minimum(start + share, end)
+
+    kv_head = head // (HEADS // KV_HEADS)
+    peak, total = tl.full([BLOCK], -1e30, tl.float32), tl.zeros([BLOCK], tl.float32)
+    summed = tl.zeros([BLOCK, WIDTH], tl.float32)
+    for first in range(start, end, STEP):
+        keys = first + tl.arange(0, STEP)
+        slots = tl.load(pages + table + first // PAGE) * PAGE + first % PAGE + tl.arange(0, STEP)
+        cached = slots * KV_HEADS + kv_head
+        k = load_rows(k_ptr, cached, keys < end, DIM, WIDTH)
+        v = load_rows(v_ptr, cached, keys < end, DIM, WIDTH)
+        visible = keys[None, :] <= positions[:, None]
+        if WINDOW > 0:
+            visible = visible & (keys[None, :] > positions[:, None] - WINDOW)
+        scores = tl.where(visible, score(q, k, SCALE, SOFTCAP), float("-inf"))
+        peak, total, summed = softmax_step(scores, v, peak, total, summed)
+
+    total = tl.maximum(total, 1e-30)  # a share may have had nothing to see
+    targets = ((first_row + lanes) * HEADS + head) * PARTIALS + partial
     store_rows(partial_ptr, targets, live, summed / total[:, None], DIM, WIDTH)
     tl.store(partial_lse_ptr + targets, peak + tl.log2(total), mask=live)
 

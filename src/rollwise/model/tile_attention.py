@@ -135,7 +135,7 @@ def has_shared_memory(like: Tensor, size: int) -> bool:
     return torch.cuda.get_device_properties(like.device).shared_memory_per_multiprocessor >= size
 
 
-def _tuning(query: Tensor) -> Tuning:
+def tuning_for(query: Tensor) -> Tuning:
     """Return the fastest launch settings that fit, for this head size, dtype and GPU."""
     dim = query.shape[-1]
     for widest, tuning in TUNED.items():
@@ -190,7 +190,7 @@ def _forward(
     scoring = Scoring(scale, window, softcap)
     _launch(
         tile_kernels.over_keys,
-        _tuning(query).forward,
+        tuning_for(query).forward,
         query.shape[1],
         tensors,
         scoring,
@@ -214,7 +214,7 @@ def _backward(
     softcap: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     grad_query, grad_key, grad_value, delta = _gradients(query, key, value)
-    tuning = _tuning(query)
+    tuning = tuning_for(query)
     scoring = Scoring(scale, window, softcap)
     tensors: tuple[Tensor | None, ...]
     tensors = (query, key, value, out, lse, None, grad_out, grad_query, delta, tiles, places)

@@ -23,6 +23,7 @@ class Batch(NamedTuple, Generic[Array]):
     lengths: Array  # tokens in the row's own pages, with that input
     remaining: Array  # tokens that the row may still sample
     trunk_lengths: Array  # tokens of the shared prompt
+    first_offsets: Array  # the offset in the row's own pages of the prompt's last token
     tables: Array  # where in `pages` the row's own page table starts
     trunk_tables: Array  # where in `pages` the prompt's page table starts
     state_slots: Array
@@ -34,20 +35,20 @@ class Batch(NamedTuple, Generic[Array]):
 def describe(requests: Sequence[Request], size: int) -> Batch[np.ndarray]:
     """Return the batch of the requests' rows, in order, padded with idle rows to `size`."""
     pages = [SCRATCH_PAGE]
-    integers = np.zeros((8, size), np.int64)
+    integers = np.zeros((9, size), np.int64)
     temperatures = np.ones(size, np.float32)
     rows: list[tuple[int, ...]] = []
     for request in requests:
         temperatures[len(rows) : len(rows) + len(request.rows)] = request.sampling.temperature
-        trunk_length = request.trunk_length
+        trunk = (request.trunk_length, request.first_offset)
         trunk_table = len(pages)
         pages += request.pages
         for row in request.rows:
             token = (row.sample.token_ids or request.prompt)[-1]
-            length = request.length(row) + 1
+            length = request.first_offset + request.length(row) + 1
             remaining = request.remaining(row)
             places = (len(pages), trunk_table, row.state_slot)
-            rows.append((token, length, remaining, trunk_length, *places, row.sample.seed))
+            rows.append((token, length, remaining, *trunk, *places, row.sample.seed))
             pages += row.pages
     if rows:
         integers[:, : len(rows)] = np.array(rows).T

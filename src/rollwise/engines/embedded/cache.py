@@ -47,6 +47,17 @@ def attach_cache(
             setattr(module, buffer, accelerator.varying(cache))
 
 
+def cache_tensors(model: Any) -> list[Tensor]:
+    """Return the keys and the values of all layers that have their own."""
+    writers = [module for module in model.modules() if getattr(module, "writes_cache", False)]
+    return [cache for module in writers for cache in (module.paged_keys, module.paged_values)]
+
+
+def page_of(cache: Tensor, page: int) -> Tensor:
+    """Return a view of one page of a tensor that has an entry for each slot."""
+    return cache[page * PAGE : (page + 1) * PAGE]
+
+
 def slots_of(pages: list[int], length: int) -> np.ndarray:
     """Return the slots of the first `length` tokens of a page table, [length]."""
     return (np.array(pages, np.int64)[:, None] * PAGE + np.arange(PAGE)).ravel()[:length]

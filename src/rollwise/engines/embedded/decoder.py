@@ -8,18 +8,29 @@ import torch
 from torch import Tensor
 
 from rollwise.algorithms.distribution import TopKTopP
+from rollwise.device import internals
 from rollwise.device.accelerator import Accelerator
 from rollwise.engines.embedded.batch import ADVANCING, Batch, describe
-from rollwise.engines.embedded.cache import Caching, GatherLayout, slots_in, slots_of
+from rollwise.engines.embedded.cache import (
+    Caching,
+    GatherLayout,
+    cache_tensors,
+    page_of,
+    slots_in,
+    slots_of,
+)
+from rollwise.engines.embedded.extensions import ExtensionLayout, passes, token_inputs
 from rollwise.engines.embedded.prefill import StoringStates
-from rollwise.engines.embedded.requests import Request
+from rollwise.engines.embedded.requests import Extension, Request
 from rollwise.engines.embedded.routes import RouteCache
 from rollwise.engines.embedded.sampler import Sampler
+from rollwise.engines.embedded.scheduler import PAGE
 from rollwise.engines.embedded.states import StateCache
 from rollwise.model.attention import Layout, hidden_states, packed_layout
 from rollwise.model.head import ChunkedHead
 from rollwise.model.packing import Pack, Tree
 
+EXTENSION_TOKENS = 2048  # the most in one forward pass
 IDLE = -1  # stands in for the token of a row that has finished
 Draw = tuple[Tensor, Tensor]  # token ids and their log-probabilities, each [rows]
 
@@ -45,11 +56,18 @@ class Decoder:
         self._accelerator = accelerator
         self._routes = routes
         self._states = states
+        self._caches = cache_tensors(model)
         self._eos = self._accelerator.upload(np.array([*eos_ids, IDLE]))
 
     @torch.no_grad()
     def prefill(self, requests: Sequence[Request]) -> None:
         """Fill the cache and the states for the prompts, and any tokens that their samples have."""
+        if extensions := [request.extension for request in requests if request.extension]:
+            for extensions_of_pass in passes(extensions, EXTENSION_TOKENS):
+                self._copy_from_cache(extensions_of_pass[0])
+                if with_tokens := [each for each in extensions_of_pass if each.tokens]:
+                    self._extend(with_tokens)
+            return
         trees: dict[Request, Tree] = {}
         slots: list[np.ndarray] = []
         for request in requests:
@@ -98,8 +116,36 @@ class Decoder:
             self._expect(targets)
             layout = packed_layout(pack, self._accelerator)
             if self._states:
-                layout = StoringStates(list(trees), pack, layout, self._accelerator)
+                layout = StoringStates.for_requests(list(trees), pack, layout, self._accelerator)
             hidden_states(self._model, tokens, positions, Caching(targets, layout))
+
+    def _copy_from_cache(self, extension: Extension) -> None:
+        """Copy the page in which the prefix ends, and its state if no tokens follow it."""
+        source = extension.page_to_copy
+        # Evicting the source may have made it the target.
+        if source and source != (target := extension.pages[extension.start // PAGE]):
+            targets = [page_of(cache, target) for cache in self._caches]
+            internals.copy_all(targets, [page_of(cache, source) for cache in self._caches])
+            if self._routes:
+                self._routes.copy_page(source, target)
+        if self._states and not extension.tokens:
+            if extension.start:
+                self._states.restore(extension.state_to, self._states.save(extension.state_from))
+            else:
+                self._states.clear([extension.state_to])
+
+    def _extend(self, extensions: Sequence[Extension]) -> None:
+        """Run one forward pass over the extensions' tokens, in the model's own code."""
+        size = sum(len(each.tokens) for each in extensions)
+        tokens, positions, slots = map(self._accelerator.upload, token_inputs(extensions, size))
+        self._expect(self._accelerator.varying(slots))
+        layout = self._extension_layout(extensions, size)
+        if self._states:
+            layout = StoringStates.for_extensions(extensions, layout, self._accelerator)
+        hidden_states(self._model, tokens, positions, Caching(slots, layout))
+
+    def _extension_layout(self, extensions: Sequence[Extension], size: int) -> Layout:
+        return ExtensionLayout(extensions, self._accelerator)
 
     def _step(self, batch: Batch[Tensor], layout: Layout, top_k_top_p: TopKTopP) -> Draw:
         """Sample one token per row and advance `batch` in place, all on the device."""
@@ -113,9 +159,10 @@ class Decoder:
         return accelerator.compile(_advance)(self._eos, *state), logprobs
 
     def _forward(self, batch: Batch[Tensor], layout: Layout) -> tuple[Tensor, Tensor]:
-        """Return the final hidden states of the input tokens, and their offsets in their rows."""
+        """Return the final hidden states of the input tokens, and each response's length."""
+        places = (batch.trunk_lengths, batch.first_offsets, batch.tables)
         offsets, positions, slots = self._accelerator.call(
-            _locate, batch.pages, batch.lengths, batch.remaining, batch.trunk_lengths, batch.tables
+            _locate, batch.pages, batch.lengths, batch.remaining, *places
         )
         self._accelerator.varying(slots)
         self._expect(slots)
@@ -130,12 +177,17 @@ class Decoder:
 
 
 def _locate(
-    pages: Tensor, lengths: Tensor, remaining: Tensor, trunk_lengths: Tensor, tables: Tensor
+    pages: Tensor,
+    lengths: Tensor,
+    remaining: Tensor,
+    trunk_lengths: Tensor,
+    first_offsets: Tensor,
+    tables: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each input token's offset in its row, position in its sequence, and cache slot."""
+    """Return each response's length so far, and its input token's position and cache slot."""
     offsets = (lengths - 1).clamp(min=0)
     slots = slots_in(pages, tables, offsets) * (remaining > 0)  # idle rows get scratch slot 0
-    return offsets, trunk_lengths + offsets, slots
+    return offsets - first_offsets, trunk_lengths + offsets, slots
 
 
 def _advance(

@@ -44,13 +44,15 @@ class EmbeddedEngine:
         longest_prompt: int,
         memory: float | None,
         replays_routes: bool,
+        caches_prefixes: bool = False,
     ) -> None:
         """Take over `model`, which must be a `frozen_copy`.
 
         `rollout` and `longest_prompt` only size the batch and the KV cache, and say which top-k
         and top-p to prepare for: each request brings its own sampling parameters. `memory` is the
         share of device memory for the weights and the cache. With `replays_routes`, samples record
-        the experts of each token. The tokenizer is used only to find stop strings.
+        the experts of each token. With `caches_prefixes`, which episodes need, a request starts
+        from what earlier ones have computed. The tokenizer is used only to find stop strings.
         """
         sampler = Sampler(accelerator)
         endings = Endings(eos_ids, tokenizer)
@@ -67,6 +69,7 @@ class EmbeddedEngine:
                 longest_prompt=longest_prompt,
                 memory=memory,
                 replays_routes=replays_routes,
+                caches_prefixes=caches_prefixes,
             )
         else:
             self.generator = PlainGenerator(
@@ -122,8 +125,7 @@ class EmbeddedEngine:
             internals.copy_all([self._parameters[n] for n in some], [weights[n] for n in some])
         if isinstance(self.generator, PagedGenerator):
             self.generator.projections.refresh()
-        else:
-            self.generator.drop_cache()
+        self.generator.drop_cache()
         self._version = version
 
     async def close(self) -> None:
@@ -144,6 +146,7 @@ class EmbeddedEngine:
                     if not request.done.done():
                         request.done.set_result(None)
         except Exception as error:
+            self.generator.drop_cache()  # it may list tokens whose prefill has failed
             for request in self._open:
                 if not request.done.done():
                     request.done.set_exception(error)

@@ -1,10 +1,13 @@
-"""Decoding with CUDA graphs: one per batch size, replayed in bursts without the host."""
+"""Decoding with CUDA graphs: one per batch size, replayed in bursts without the host.
+
+With a prefix cache, prefills are short and frequent, so they have graphs too, by number of tokens.
+"""
 
 import functools
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 import torch
@@ -13,26 +16,38 @@ from torch import Tensor
 from rollwise.algorithms.distribution import TopKTopP
 from rollwise.device.accelerator import Accelerator
 from rollwise.engines.embedded.batch import ADVANCING, Batch, describe
-from rollwise.engines.embedded.decoder import Decoder, Draw
+from rollwise.engines.embedded.decoder import EXTENSION_TOKENS, Decoder, Draw
+from rollwise.engines.embedded.extension_attention import PagedTileLayout, plan_tiles
+from rollwise.engines.embedded.extensions import token_inputs
 from rollwise.engines.embedded.fusable import can_fuse
 from rollwise.engines.embedded.fused import FusedLayers
 from rollwise.engines.embedded.paged_attention import SplitKvLayout, plan_chunks
-from rollwise.engines.embedded.requests import Request, Row
+from rollwise.engines.embedded.prefix_scheduler import MAX_SHARING
+from rollwise.engines.embedded.requests import Extension, Request, Row
 from rollwise.engines.embedded.routes import RouteCache
 from rollwise.engines.embedded.sampler import Sampler
 from rollwise.engines.embedded.states import StateCache
+from rollwise.model.attention import Layout
 from rollwise.model.support import AttentionLayer
 
 SMALLEST_BATCH = 8
 MAX_GRAPH_SETS = 4  # one for each pair of top-k and top-p; the least recently used is dropped
+PREFILL_SIZES = (32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, EXTENSION_TOKENS)
+EPISODE_BURST = 4  # each turn of an episode waits for about two bursts, to join and to leave
+Outputs = TypeVar("Outputs", bound=tuple[Tensor, ...])
 
 
 @dataclass(frozen=True)
-class _Bucket:
-    """The decode step for one batch size, and the tensors from which it reads its inputs."""
+class _Bucket(Generic[Outputs]):
+    """A decode step or a prefill of one size, and the tensors from which it reads its inputs."""
 
     inputs: list[Tensor]  # at fixed addresses
-    step: Callable[[], Draw]
+    step: Callable[[], Outputs]
+
+    def fill(self, arrays: Sequence[np.ndarray], accelerator: Accelerator) -> None:
+        """Copy the arrays to the starts of the inputs."""
+        for target, array in zip(self.inputs, arrays, strict=True):
+            target[: len(array)] = accelerator.upload(array)
 
 
 class GraphDecoder(Decoder):
@@ -56,6 +71,7 @@ class GraphDecoder(Decoder):
         pages: int,
         max_rows: int,
         top_k_top_p: TopKTopP,
+        caches_prefixes: bool = False,
     ) -> None:
         """Compile and capture every batch size for `top_k_top_p`, so that no step has to."""
         super().__init__(model, sampler, eos_ids, accelerator, routes, states)
@@ -66,10 +82,16 @@ class GraphDecoder(Decoder):
             with torch.no_grad():
                 self.fused = FusedLayers(model, layers, accelerator, routes)
         self._pool = torch.cuda.graph_pool_handle()
-        self._page_list = torch.zeros(pages + 1, dtype=torch.int64, device=accelerator.device)
-        self._graph_sets: dict[TopKTopP, dict[int, _Bucket]] = {}  # least recently used first
+        listed = pages * MAX_SHARING if caches_prefixes else pages
+        self._page_list = torch.zeros(listed + 1, dtype=torch.int64, device=accelerator.device)
+        self._graph_sets: dict[TopKTopP, dict[int, _Bucket[Draw]]] = {}  # least recently used first
         self._last = self._graph_set(top_k_top_p)[SMALLEST_BATCH]
         self._row_indices: dict[Row, int] = {}
+        self._prefills: dict[int, _Bucket[tuple[()]]] = {}
+        if caches_prefixes:
+            self.burst = min(self.burst, EPISODE_BURST)
+            # The launches of Gated DeltaNet's kernels depend on the sequences, so no graph fits.
+            self._capture_prefills(() if states else PREFILL_SIZES)
 
     @torch.no_grad()
     def decode(self, requests: Sequence[Request], steps: int) -> list[Draw]:
@@ -82,8 +104,7 @@ class GraphDecoder(Decoder):
         # over from that burst's inputs, and overwrites what the host has estimated.
         unread = upload(np.array([self._row_indices[row] for row in rows if row.unread], np.int64))
         carried = [field[unread] for field in self._last.inputs[:ADVANCING]]
-        for target, array in zip(bucket.inputs, self._inputs(requests, size, steps), strict=True):
-            target[: len(array)] = upload(array)
+        bucket.fill(self._inputs(requests, size, steps), self._accelerator)
         for target, value in zip(bucket.inputs[:ADVANCING], carried, strict=True):
             target[: len(value)] = value
         self._last = bucket
@@ -106,9 +127,47 @@ class GraphDecoder(Decoder):
         self._graph_sets.clear()
         self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
         self._last = self._graph_set(top_k_top_p)[SMALLEST_BATCH]
+        self._capture_prefills(list(self._prefills))
         return True
 
-    def _graph_set(self, top_k_top_p: TopKTopP) -> dict[int, _Bucket]:
+    def _extend(self, extensions: Sequence[Extension]) -> None:
+        """Replay the smallest prefill graph that holds the extensions' tokens, if there is one."""
+        if not self._prefills:
+            super()._extend(extensions)
+            return
+        tokens = sum(len(each.tokens) for each in extensions)
+        size = min(size for size in self._prefills if size >= tokens)
+        arrays = [*token_inputs(extensions, size), *plan_tiles(extensions, size)]
+        self._prefills[size].fill(arrays, self._accelerator)
+        self._prefills[size].step()
+
+    def _extension_layout(self, extensions: Sequence[Extension], size: int) -> Layout:
+        tiles, counts, pages = map(self._to_device, plan_tiles(extensions, size))
+        self._page_list[: len(pages)] = pages
+        return PagedTileLayout(tiles, counts, self._page_list)
+
+    @torch.no_grad()
+    def _capture_prefills(self, sizes: Sequence[int]) -> None:
+        """Capture a prefill of each size on padding, which writes only to the scratch page."""
+        for size in sorted(sizes, reverse=True):
+            tokens, positions, slots = map(self._to_device, token_inputs([], size))
+            tiles, counts = map(self._to_device, plan_tiles([], size)[:2])
+            layout = PagedTileLayout(tiles, counts, self._page_list)
+            step = functools.partial(self._prefill_step, tokens, positions, slots, layout)
+            inputs = [tokens, positions, slots, tiles, counts, self._page_list]
+            self._prefills[size] = _Bucket(inputs, self._captured(step))
+
+    def _prefill_step(
+        self, tokens: Tensor, positions: Tensor, slots: Tensor, layout: Layout
+    ) -> tuple[()]:
+        self._expect(slots)
+        self._last_states(tokens, positions, slots, layout)
+        return ()
+
+    def _to_device(self, array: np.ndarray) -> Tensor:
+        return self._accelerator.varying(self._accelerator.upload(array.copy()))
+
+    def _graph_set(self, top_k_top_p: TopKTopP) -> dict[int, _Bucket[Draw]]:
         """Return the graphs for these settings by batch size, capturing them on first use.
 
         The scheduler changes the settings only between batches, when no burst is unread. All sets
@@ -124,7 +183,7 @@ class GraphDecoder(Decoder):
         return buckets
 
     @torch.no_grad()
-    def _bucket(self, size: int, top_k_top_p: TopKTopP) -> _Bucket:
+    def _bucket(self, size: int, top_k_top_p: TopKTopP) -> _Bucket[Draw]:
         """Capture a step on a batch of idle rows, which write only to the scratch page."""
         batch, chunks, counts = self._new_inputs([], size)
         layout = SplitKvLayout(batch, chunks, counts)
@@ -135,10 +194,7 @@ class GraphDecoder(Decoder):
         self, requests: Sequence[Request], size: int
     ) -> tuple[Batch[Tensor], Tensor, Tensor]:
         """Return the batch and the attention plan for one step, on the device."""
-        *row_fields, pages, chunks, counts = (
-            self._accelerator.varying(self._accelerator.upload(array.copy()))
-            for array in self._inputs(requests, size, 1)
-        )
+        *row_fields, pages, chunks, counts = map(self._to_device, self._inputs(requests, size, 1))
         self._page_list[: len(pages)] = pages
         return Batch._make([*row_fields, self._page_list]), chunks, counts
 
@@ -150,7 +206,7 @@ class GraphDecoder(Decoder):
         batch = describe(requests, size)
         return [*batch, *plan_chunks(requests, batch, steps, self._layers)]
 
-    def _captured(self, step: Callable[[], Draw]) -> Callable[[], Draw]:
+    def _captured(self, step: Callable[[], Outputs]) -> Callable[[], Outputs]:
         """Return a function that replays `step` as a CUDA graph, or `step` if it cannot be one."""
         step()  # the first call compiles
         if _waits_for_host(step):  # as some implementations of experts do
@@ -158,16 +214,16 @@ class GraphDecoder(Decoder):
         graph = torch.cuda.CUDAGraph()
         # A capture in the middle of a run must not fail over what other threads do with CUDA.
         with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-            tokens, logprobs = step()
+            outputs = step()
 
-        def replay() -> Draw:
+        def replay() -> Outputs:
             graph.replay()
-            return tokens.clone(), logprobs.clone()
+            return cast(Outputs, tuple(output.clone() for output in outputs))
 
         return replay
 
 
-def _waits_for_host(step: Callable[[], Draw]) -> bool:
+def _waits_for_host(step: Callable[[], object]) -> bool:
     """Run `step`, and return whether it synchronised with the host, which a graph cannot do."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

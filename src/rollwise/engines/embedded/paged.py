@@ -1,5 +1,6 @@
 """Generation on the fast path: continuous batching over a paged KV cache."""
 
+import functools
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from rollwise.device.accelerator import Accelerator
 from rollwise.engines.embedded.cache import attach_cache
 from rollwise.engines.embedded.decoder import IDLE, Decoder
 from rollwise.engines.embedded.endings import Endings
+from rollwise.engines.embedded.prefix_scheduler import PrefixScheduler
 from rollwise.engines.embedded.probe import DecodeProbe
 from rollwise.engines.embedded.projections import Projections
 from rollwise.engines.embedded.requests import Request, Row
@@ -49,21 +51,34 @@ class PagedGenerator:
         longest_prompt: int,
         memory: float | None,
         replays_routes: bool,
+        caches_prefixes: bool,
     ) -> None:
         self._endings = endings
         self._accelerator = accelerator
         self._cached_version = 0  # of the weights that computed the KV cache
+        self._is_stale = False  # whether the KV cache must be dropped before the next burst
         self._unread: deque[_Burst] = deque()
         probe = DecodeProbe(model)
         use_our_attention(model)
         self.projections = Projections(model, accelerator)
         install_runners(model, accelerator)
         pages, rows = cache_size(
-            model, attention_layers, delta_layers, accelerator, rollout, longest_prompt, memory
+            model,
+            attention_layers,
+            delta_layers,
+            accelerator,
+            rollout,
+            longest_prompt,
+            memory,
+            caches_prefixes,
         )
         attach_cache(model, attention_layers, pages, accelerator)
-        self.states = StateCache(model, delta_layers, rows, accelerator) if delta_layers else None
-        self.scheduler = Scheduler(pages, rows)
+        new_scheduler = functools.partial(Scheduler, pages, rows)
+        if caches_prefixes:
+            new_scheduler = functools.partial(PrefixScheduler, pages, rows, bool(delta_layers))
+        self.scheduler = new_scheduler()
+        slots = len(self.scheduler.free_states)
+        self.states = StateCache(model, delta_layers, slots, accelerator) if delta_layers else None
         self._routes = None
         if replays_routes:
             self._routes = RouteCache(Routers(model), pages, accelerator.device)
@@ -82,12 +97,13 @@ class PagedGenerator:
                 pages=pages,
                 max_rows=rows,
                 top_k_top_p=TopKTopP(rollout.top_k, rollout.top_p),
+                caches_prefixes=caches_prefixes,
             )
         else:
             self._decoder = Decoder(
                 model, sampler, endings.eos_ids, accelerator, self._routes, self.states
             )
-        probe.check(self._decoder, pages, rows)
+        probe.check(self._decoder, new_scheduler)
 
     def rows_per_request(self, prompt_length: int, max_tokens: int) -> int:
         """Return the most samples that one request may hold, which is below 1 if none fits."""
@@ -97,34 +113,39 @@ class PagedGenerator:
         """Queue a request."""
         self.scheduler.waiting.append(request)
 
+    def drop_cache(self) -> None:
+        """Forget what has been computed so far. Running rows go on from the tokens they have."""
+        self._is_stale = True
+
     async def advance(self, version: int) -> list[Request]:
         """Launch a burst, read an earlier one, and return the requests that have ended."""
         if cancelled := self.scheduler.retire():
             return cancelled
-        if not self._unread or self._can_run_ahead(version):
+        if not self._unread or self._can_run_ahead():
             self._unread.append(self._start(version))
             if len(self._unread) <= self._decoder.bursts_ahead:
                 return []
         await self._read(self._unread.popleft(), self._cached_version)
         return self.scheduler.retire()
 
-    def _can_run_ahead(self, version: int) -> bool:
+    def _can_run_ahead(self) -> bool:
         """Return whether another burst can start while one is unread.
 
         It cannot if a request would be preempted, since that needs all its tokens on the host.
         """
         scheduler = self.scheduler
         goes_on = any(r.remaining(row) for r in scheduler.running for row in r.rows)
-        unchanged = version == self._cached_version
-        return goes_on and unchanged and scheduler.has_room(self._decoder.burst)
+        return goes_on and not self._is_stale and scheduler.has_room(self._decoder.burst)
 
     def _start(self, version: int) -> _Burst:
         scheduler, decoder = self.scheduler, self._decoder
-        if version != self._cached_version:  # what the old weights computed is stale
-            self._cached_version = version
-            while scheduler.running:
-                scheduler.preempt()
-        decoder.prefill(scheduler.schedule(decoder.burst))
+        if self._is_stale:
+            self._cached_version, self._is_stale = version, False
+            scheduler.forget()
+        admitted = scheduler.schedule(decoder.burst)
+        decoder.prefill(admitted)
+        for request in admitted:
+            request.count_prefill()
         rows = [(request, row) for request in scheduler.running for row in request.rows]
         steps = min(decoder.burst, max(request.remaining(row) for request, row in rows))
         draws = zip(*decoder.decode(scheduler.running, steps), strict=True)

@@ -1,5 +1,6 @@
 """Split-KV decode attention on CUDA: planning the chunks, and launching the kernels on them."""
 
+import abc
 from collections.abc import Sequence
 from typing import Any
 
@@ -85,12 +86,8 @@ def plan_chunks(
     return chunks, counts
 
 
-class SplitKvLayout:
-    """Attention for one decode step over the paged cache, following a plan from `plan_chunks`."""
-
-    def __init__(self, batch: Batch[Tensor], chunks: Tensor, counts: Tensor) -> None:
-        self.batch = batch
-        self._plan = (chunks, counts, batch.pages, batch.lengths, batch.trunk_lengths)
+class CacheReader(abc.ABC):
+    """A layout whose kernels read all keys and values from the paged cache."""
 
     def attend(
         self,
@@ -103,6 +100,28 @@ class SplitKvLayout:
     ) -> Tensor:
         """Return the attention output. `key` and `value` must already be in the cache."""
         return self.read(module, query, scoring, sinks)
+
+    @abc.abstractmethod
+    def read(
+        self,
+        module: Any,
+        query: Tensor,
+        scoring: Scoring,
+        sinks: Tensor | None,
+        gates: Tensor | None = None,
+    ) -> Tensor:
+        """Return the attention of `query`, [rows, heads, head_dim], over the module's cache.
+
+        It is multiplied by `gates`, which has the same shape.
+        """
+
+
+class SplitKvLayout(CacheReader):
+    """Attention for one decode step over the paged cache, following a plan from `plan_chunks`."""
+
+    def __init__(self, batch: Batch[Tensor], chunks: Tensor, counts: Tensor) -> None:
+        self.batch = batch
+        self._plan = (chunks, counts, batch.pages, batch.lengths, batch.trunk_lengths)
 
     def gated_delta(
         self, module: Any, mixed_qkv: Tensor, log_decay: Tensor, beta: Tensor
@@ -118,10 +137,7 @@ class SplitKvLayout:
         sinks: Tensor | None,
         gates: Tensor | None = None,
     ) -> Tensor:
-        """Return the attention of `query`, [rows, heads, head_dim], over the module's cache.
-
-        It is multiplied by `gates`, which has the same shape.
-        """
+        """Return the attention output; see `CacheReader.read`."""
         tensors = (query.contiguous(), module.paged_keys, module.paged_values, *self._plan)
         return _attend(*tensors, sinks, gates, scoring.scale, scoring.window, scoring.softcap)
 
@@ -190,7 +206,20 @@ def _attend(
         num_stages=stages,
         **launch_options(query),
     )
-    out = torch.empty_like(query)
+    return merge_partials(query, partials, lse, counts, sinks, gates)
+
+
+def merge_partials(
+    query: Tensor,
+    partials: Tensor,
+    lse: Tensor,
+    counts: Tensor,
+    sinks: Tensor | None,
+    gates: Tensor | None,
+) -> Tensor:
+    """Combine the first `counts` of each row's partial results, [rows, heads, partials, dim]."""
+    rows, heads, most, dim = partials.shape
+    out, width = torch.empty_like(query), max(16, triton.next_power_of_2(dim))
     paged_kernels.merge[triton.cdiv(heads, MERGED_HEADS), rows](
         partials,
         lse,
@@ -200,10 +229,10 @@ def _attend(
         counts,
         heads,
         dim,
-        constants["WIDTH"],
-        PARTIALS,
+        width,
+        most,
         MERGED_HEADS,
-        num_warps=MERGED_HEADS * triton.cdiv(constants["WIDTH"], NARROW_HEAD),
+        num_warps=MERGED_HEADS * triton.cdiv(width, NARROW_HEAD),
         **launch_options(query),
     )
     return out

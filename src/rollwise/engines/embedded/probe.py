@@ -3,6 +3,7 @@
 Training would show a wrong step in `logprob_gap`, but evaluation has no other check.
 """
 
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -44,18 +45,18 @@ class DecodeProbe:
                 self._expected = last_states()
         self._limit = TOLERANCE + NOISE_FACTOR * self._distance(rounded)
 
-    def check(self, decoder: Decoder, pages: int, max_rows: int) -> None:
+    def check(self, decoder: Decoder, new_scheduler: Callable[[], Scheduler]) -> None:
         """Make sure that the decoder is right, if need be by turning its fused kernels off.
 
         This overwrites some of the cache's pages and state slots, so no request may be running.
         """
-        error = self._error(decoder, Scheduler(pages, max_rows))
+        error = self._error(decoder, new_scheduler())
         # These comparisons also catch a NaN.
         if not error <= self._limit and decoder.stop_fusing():
             log.warning(
                 f"The engine's fused kernels are off, so generation is slower: {self._gap(error)}."
             )
-            error = self._error(decoder, Scheduler(pages, max_rows))
+            error = self._error(decoder, new_scheduler())
         if not error <= self._limit:
             raise RollwiseError(
                 f"the embedded engine cannot decode this model: {self._gap(error)}; set "

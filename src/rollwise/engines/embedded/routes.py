@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollwise.engines.embedded.cache import slots_of
+from rollwise.engines.embedded.cache import page_of, slots_of
 from rollwise.engines.embedded.requests import Request, Row
 from rollwise.engines.embedded.scheduler import PAGE
 from rollwise.model.routing import Routers
@@ -29,6 +29,10 @@ class RouteCache:
         """Store one layer's experts, [tokens, k]."""
         self._table[slots, layer] = experts.to(torch.int16)
 
+    def copy_page(self, source: int, target: int) -> None:
+        """Copy the experts of one page's tokens to another page."""
+        page_of(self._table, target).copy_(page_of(self._table, source))
+
     def copy_to_samples(self, rows: Sequence[tuple[Request, Row]]) -> None:
         """Append the newly recorded experts to each row's sample.
 
@@ -37,7 +41,7 @@ class RouteCache:
         unread = []
         for request, row in rows:
             sample = row.sample
-            own = slots_of(row.pages, len(sample.token_ids))
+            own = slots_of(row.pages, request.first_offset + len(sample.token_ids))
             slots = np.concatenate([slots_of(request.pages, request.trunk_length), own])
             unread.append(slots[sample.routed_tokens :])
         found = self._table[torch.as_tensor(np.concatenate(unread), device=self._table.device)]

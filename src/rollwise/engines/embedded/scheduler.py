@@ -32,6 +32,11 @@ class Scheduler:
         self.preemptions = 0
         self._top_k_top_p: TopKTopP | None = None  # of the running requests
 
+    @property
+    def spare_pages(self) -> int:
+        """The number of pages that can be handed out."""
+        return len(self.free)
+
     def rows_per_request(self, prompt_length: int, max_tokens: int) -> int:
         """Return the most samples of one prompt that can always finish together."""
         fitting = (self.capacity - pages_for(prompt_length - 1)) // pages_for(max_tokens)
@@ -39,7 +44,7 @@ class Scheduler:
 
     def has_room(self, steps: int) -> bool:
         """Return whether all running requests can grow by `steps` tokens with no preemption."""
-        return sum(self._missing(request, steps) for request in self.running) <= len(self.free)
+        return sum(self._missing(request, steps) for request in self.running) <= self.spare_pages
 
     def schedule(self, steps: int) -> list[Request]:
         """Reserve pages for `steps` more tokens, and admit the waiting requests that fit.
@@ -59,12 +64,9 @@ class Scheduler:
             if self.waiting[0].top_k_top_p != self._top_k_top_p:
                 break  # nothing overtakes it, so the batch drains and its turn comes
             # A spare page for each running row keeps a request from being preempted right away.
-            if self._missing(self.waiting[0], steps) + rows > len(self.free):
+            if not self._admit(self.waiting[0], steps, margin=rows):
                 break
             request = self.waiting.popleft()
-            self._grow(request, steps)
-            for row in request.rows:
-                row.state_slot = self.free_states.pop()
             self.running.append(request)
             admitted.append(request)
             rows += len(request.rows)
@@ -76,6 +78,11 @@ class Scheduler:
         self._release(youngest)
         self.waiting.appendleft(youngest)
         self.preemptions += 1
+
+    def forget(self) -> None:
+        """Drop all that has been computed, as is needed when the weights change."""
+        while self.running:
+            self.preempt()
 
     def retire(self) -> list[Request]:
         """Free what finished rows hold. Remove and return complete or cancelled requests."""
@@ -103,9 +110,19 @@ class Scheduler:
             self._top_k_top_p = top_k_top_p
             self.waiting = deque(sorted(self.waiting, key=lambda r: r.top_k_top_p != top_k_top_p))
 
+    def _admit(self, request: Request, steps: int, margin: int) -> bool:
+        """Give a request its pages and state slots, unless that leaves under `margin` pages."""
+        if self._missing(request, steps) + margin > self.spare_pages:
+            return False
+        self._grow(request, steps)
+        for row in request.rows:
+            row.state_slot = self.free_states.pop()
+        return True
+
     def _needs(self, request: Request, steps: int) -> list[tuple[Request | Row, int]]:
-        trunk = (request, pages_for(request.trunk_length))
-        return [trunk, *((row, pages_for(request.length(row, steps))) for row in request.rows)]
+        trunk, offset = (request, pages_for(request.trunk_length)), request.first_offset
+        own = ((row, pages_for(offset + request.length(row, steps))) for row in request.rows)
+        return [trunk, *own]
 
     def _missing(self, request: Request, steps: int) -> int:
         return sum(max(0, need - len(owner.pages)) for owner, need in self._needs(request, steps))
@@ -113,12 +130,15 @@ class Scheduler:
     def _grow(self, request: Request, steps: int) -> None:
         for owner, need in self._needs(request, steps):
             while len(owner.pages) < need:
-                owner.pages.append(self.free.pop())
+                owner.pages.append(self._take_page())
+
+    def _take_page(self) -> int:
+        return self.free.pop()
 
     def _release(self, request: Request) -> None:
-        self._give_back(request.pages)
         for row in request.rows:
             self._release_row(row)
+        self._give_back(request.pages)
 
     def _release_row(self, row: Row) -> None:
         self._give_back(row.pages)

@@ -6,6 +6,7 @@ from typing import Any
 from rollwise.config import RolloutConfig
 from rollwise.device.accelerator import GIB, Accelerator
 from rollwise.engines.embedded.cache import page_bytes
+from rollwise.engines.embedded.prefix_scheduler import STATES_PER_ROW
 from rollwise.engines.embedded.scheduler import pages_for
 from rollwise.engines.embedded.states import state_bytes
 from rollwise.errors import RollwiseError
@@ -23,15 +24,19 @@ def cache_size(
     rollout: RolloutConfig,
     longest_prompt: int,
     memory: float | None,
+    caches_prefixes: bool = False,
 ) -> tuple[int, int]:
     """Return the pages, and the most rows of a batch, each of which has a state slot.
 
     They are as many as a full batch can use, or as the engine's share of memory holds. When that is
-    short, the state slots take half of it, or what the pages cannot use.
+    short, the state slots take half of it, or what the pages cannot use. With a prefix
+    cache, each row may have a prompt of its own, and has further slots for snapshots.
     """
     room = _room(model, accelerator, memory)
     page = page_bytes(attention_layers, accelerator.dtype)
     slot = state_bytes(delta_layers, accelerator.dtype)
+    if caches_prefixes:
+        slot *= STATES_PER_ROW
     trunk, branch = max(1, pages_for(longest_prompt - 1)), pages_for(rollout.max_tokens)
     least = (trunk + branch) * page + 2 * slot  # one slot is for idle rows
     if room < least:
@@ -43,7 +48,8 @@ def cache_size(
         )
 
     def useful_pages(rows: int) -> int:
-        return rows * (branch + 1) + max(rollout.prompts_in_flight, MIN_ROWS) * trunk
+        trunks = rows if caches_prefixes else max(rollout.prompts_in_flight, MIN_ROWS)
+        return rows * (branch + 1) + trunks * trunk
 
     rows = min(max(rollout.prompts_in_flight * rollout.samples, MIN_ROWS), MAX_ROWS)
     if slot:

@@ -69,15 +69,28 @@ class StateCache:
         return self._accelerator.varying(self._tensors[-1])
 
 
+def load_states(module: Any, slots: Tensor, lengths: Tensor) -> DeltaStates:
+    """Return the states in `slots`, whose sequences have these `lengths`. Empty ones get zeros."""
+    conv = module.conv_inputs[slots[:, None], _ring_entries(module, lengths)]
+    begun = (lengths > 0)[:, None, None]
+    return DeltaStates(
+        module.recurrent_states[slots].where(begun[..., None], 0), conv.where(begun, 0)
+    )
+
+
 def store_states(
     module: Any, states: DeltaStates, segments: Tensor, slots: Tensor, lengths: Tensor
 ) -> None:
     """Copy the states of a pack's `segments` to `slots`, whose sequences have these `lengths`."""
-    width = module.conv_inputs.shape[1]
-    positions = lengths[:, None] + torch.arange(1 - width, 0, device=lengths.device)
     conv = states.conv[segments].to(module.conv_inputs.dtype)
-    module.conv_inputs[slots[:, None], positions % width] = conv
+    module.conv_inputs[slots[:, None], _ring_entries(module, lengths)] = conv
     module.recurrent_states[slots] = states.recurrent[segments]
+
+
+def _ring_entries(module: Any, lengths: Tensor) -> Tensor:
+    """Return where the convolution's last inputs lie, oldest first, [sequences, conv_width - 1]."""
+    width = module.conv_inputs.shape[1]
+    return (lengths[:, None] + torch.arange(1 - width, 0, device=lengths.device)) % width
 
 
 def step_states(
