@@ -238,7 +238,16 @@ def deep_examples(shapes):
         advantages, weights = rng.normal(size=(2, length)).astype(np.float32)
         yes, unknown = np.ones(length, np.bool_), np.full(length, np.nan, np.float32)
         targets = Targets(
-            next(numbers), token_ids, yes, advantages, weights, unknown, ~yes, unknown
+            next(numbers),
+            length,
+            np.arange(length),
+            token_ids,
+            yes,
+            advantages,
+            weights,
+            unknown,
+            ~yes,
+            unknown,
         )
         return Tree(tokens, [build(*child) for child in children], targets if is_scored else None)
 

@@ -13,7 +13,7 @@ from rollwise import RollwiseError
 from rollwise.algorithms.advantages import Estimator, length_penalty
 from rollwise.config.algorithm import PRESETS
 from rollwise.learner.micro_batches import MicroBatch
-from rollwise.learner.totals import Totals
+from rollwise.learner.totals import TokenValues, Totals
 from rollwise.records import Group, Prompt, Sample
 
 REWARDS, MAX_TOKENS = [1.0, 0.0, 0.25, 1.0], 10
@@ -89,7 +89,8 @@ def test_a_preset_is_its_papers_objective(preset):
     Estimator(run)([group])
     step = tiny.new_step(run)  # which is past its first update
     step.batches_to_score(tiny.sampled_under(run, [group]))
-    step.record_old_logprobs([Totals(old_logprobs=dict(enumerate(old_logprobs)))])
+    parts = [TokenValues(n, np.arange(len(x)), x) for n, x in enumerate(old_logprobs)]
+    step.record_old_logprobs([Totals(old_logprobs=parts)])
     step.record_update(norm=1.0)
     (batch,) = step.batches_to_train([group])
     objective = tiny.objective(MicroBatch(batch.examples), settings)

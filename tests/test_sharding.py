@@ -14,18 +14,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import forked
 import naive
 import own_optimizers
 import tiny
 from rollwise.checkpoints.reading import newest_checkpoint
 from rollwise.distributed.worker import Worker, WorkerSpec
 from rollwise.learner.mesh import SINGLE_RANK, Mesh
+from rollwise.learner.micro_batches import MicroBatch
 from rollwise.learner.sharding import local, whole
 from rollwise.learner.totals import Totals
 from rollwise.model.loading import ModelFiles
 from rollwise.trainer.loop import split
 
 SHAPES = [(9, [4, 13, 2]), (3, [3, 7]), (20, [30]), (5, [1, 1])]
+FORKED = [forked.EVERY_KIND[3]] * 2  # of two ranks, one gets both episodes' sub-agents
 SMALL_BATCHES = {"trainer.micro_batch_tokens": 24, "optim.lr": 1e-3}
 NO_ENGINE = {"engine.kind": "vllm"}  # a worker then holds only its learner
 TEACHER = {"teacher.model": "teacher", "teacher.top_k": 5}
@@ -51,6 +54,7 @@ CASES = {
     "its own teachers, with lora": ("qwen3", SELF_TAUGHT | {"lora.rank": 3}, SHAPES),
     "its own teachers, one busy rank": ("qwen3", SELF_TAUGHT | {"lora.rank": 3}, [(4, [6])]),
     "sample average": ("qwen3", {"algorithm.preset": "grpo"}, SHAPES),
+    "forked episodes": ("qwen3", TEACHER, FORKED),
 }
 AVERAGES = ["token", "sample", "constant"]
 OPTIMIZERS = ["momentum", "groups", "numbers"]  # torch cannot run its Adafactor on shards
@@ -70,7 +74,10 @@ class Rank:
         self.learner, self.mesh, self.version = self.worker.learner, mesh, 0
 
     def groups(self, shapes=SHAPES):
-        groups = tiny.made_up_groups(shapes, seed=self.version, version=self.version)
+        if shapes == FORKED:
+            groups = [forked.group(FORKED, version=self.version)[0]]
+        else:
+            groups = tiny.made_up_groups(shapes, seed=self.version, version=self.version)
         names = list(self.config.active_teachers())
         for place, group in enumerate(groups):
             group.teachers = (names[place % len(names)],) if names else ()
@@ -123,7 +130,20 @@ def gradients(home, mesh, architecture, settings, shapes):
     if rank.config.lora or rank.config.teachers:
         rank.step()  # or the model would be its own reference
     metrics = rank.backward(rank.groups(shapes))
+    del metrics["computed_tokens"]  # ranks repeat the prompts that they share
     return gathered(rank.learner.optimizer.gradients()), metrics
+
+
+def second_gspo_gradient_of_episodes(home, mesh):
+    """Also whether this rank has only whole episodes."""
+    clips = {"algorithm.clip_low": 0.9, "algorithm.clip_high": 9.0, "optim.lr": 1e-2}
+    rank = Rank(home, mesh, settings={"algorithm.preset": "gspo"} | clips)
+    groups, step = rank.groups(FORKED), rank.new_step()
+    share = MicroBatch(step.batches_to_score(groups)[mesh.rank].examples)
+    rank.backward(groups, step)
+    step.record_update(rank.learner.optim_step(rank.config.optim.lr))
+    rank.backward(groups, step)
+    return gathered(rank.learner.optimizer.gradients()), share.has_whole_samples
 
 
 def gradients_of_one_call_and_of_three(home, mesh, average):
@@ -215,6 +235,7 @@ def work(home, mesh):
     results["bfloat16"] = gradients(home, mesh, "qwen3", {"trainer.dtype": "bfloat16"}, SHAPES)
     results["rounded"] = [rounded_after_a_nudge(home, mesh, x) for x in ({}, {"lora.rank": 1})]
     results["several updates"] = after_steps(home, mesh, 2, SEVERAL_UPDATES)
+    results["gspo episodes"] = second_gspo_gradient_of_episodes(home, mesh)
     results["saved"] = after_steps(home, mesh, 2, output=f"by-{mesh.size}")
     results["resumed"] = after_steps(home, mesh, 1, resume="by-1")
     for average in AVERAGES:
@@ -275,6 +296,12 @@ def test_ranks_give_the_gradient_and_the_metrics_of_one(one, many, case):
     print(f"relative error {naive.relative_error(actual, expected):.1e}")
     assert naive.relative_error(actual, expected) < 1e-4
     assert metrics == pytest.approx(their_metrics, rel=1e-4, abs=1e-6)
+
+
+def test_an_episode_on_several_ranks_has_one_gspo_ratio(one, many):
+    (expected, _), (actual, has_whole_episodes) = one["gspo episodes"], many["gspo episodes"]
+    assert not has_whole_episodes
+    assert naive.relative_error(actual, expected) < 1e-3
 
 
 def test_in_bfloat16_sharding_adds_no_noise(one, many):

@@ -1,7 +1,7 @@
 """The plain data that travels between the parts of a run."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -65,6 +65,10 @@ class Scores:
     logprobs: "np.ndarray"  # [tokens]
     top_ids: "np.ndarray"  # [tokens, k]
     top_logprobs: "np.ndarray"  # [tokens, k]
+
+    def at(self, tokens: "slice | np.ndarray") -> "Scores":
+        """Return the scores of some of the tokens."""
+        return Scores(self.logprobs[tokens], self.top_ids[tokens], self.top_logprobs[tokens])
 
 
 class _Unset(float):
@@ -164,7 +168,7 @@ class Sample:
         tokens_in_turn = since_fork[::-1].index(False)
         return len(self.loss_mask) - tokens_in_turn
 
-    def tree(self, prompt_ids: Sequence[int]) -> TokenTree:
+    def tree(self, prompt_ids: Sized) -> TokenTree:
         """Return which token follows which, by their indices in `prompt_ids + token_ids`."""
         return TokenTree(len(prompt_ids), len(self.token_ids), self.forks)
 

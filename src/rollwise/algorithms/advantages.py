@@ -74,7 +74,7 @@ class Estimator:
     def __call__(self, groups: Sequence[Group]) -> None:
         """Set `advantage` and `ignored` on the samples of all groups that are not left out."""
         groups = [group for group in groups if not all(s.ignored for s in group.samples)]
-        rewards = [[self._shaped(sample) for sample in group.samples] for group in groups]
+        rewards = [[self._shaped(sample, group) for sample in group.samples] for group in groups]
         advantages = self._ask_user(rewards, groups) if self._own else self._built_in(rewards)
         samples = [sample for group in groups for sample in group.samples]
         for sample, advantage in zip(samples, advantages, strict=True):
@@ -84,12 +84,14 @@ class Estimator:
             if self._own:
                 per_token_advantages(sample)  # raises if it does not fit the sample
 
-    def _shaped(self, sample: Sample) -> float | None:
+    def _shaped(self, sample: Sample, group: Group) -> float | None:
         if sample.reward is None:
             return None
         share = self._algorithm.length_penalty
         limit = sample.sampling.max_tokens if sample.sampling else self._max_tokens
-        return sample.reward + length_penalty(len(sample.token_ids), limit, share)
+        prompt = group.prompt.token_ids
+        length = sample.tree(prompt).longest() - len(prompt)  # the limit is on each sequence
+        return sample.reward + length_penalty(length, limit, share)
 
     def _built_in(self, rewards: Sequence[Rewards]) -> list[float]:
         match self._algorithm.advantage:

@@ -3,6 +3,9 @@
 `old` is the learner before this batch's first update, and clipping acts on the ratio to it.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -19,17 +22,21 @@ def cispo(logprobs: Tensor, old: Tensor, advantages: Tensor, low: float, high: f
     return -weight * advantages * logprobs
 
 
-def sequence_anchors(logprobs: Tensor, old: Tensor, mask: Tensor, lengths: list[int]) -> Tensor:
+def sequence_anchors(
+    logprobs: Tensor, old: Tensor, lengths: Sequence[int], sequences: Sequence[int]
+) -> Tensor:
     """Return an `old` that makes each token's ratio the geometric mean of its sequence's ratios.
 
-    With these, `clipped` has the value and the gradient of GSPO.
+    With these, `clipped` has the value and the gradient of GSPO. The tokens come in runs of these
+    `lengths`, and `sequences` says to which sequence each run belongs.
     """
-    log_ratios = (logprobs - old) * mask
-    means = []
-    for of_sequence, kept in zip(log_ratios.split(lengths), mask.split(lengths), strict=True):
-        mean = of_sequence.sum() / kept.sum().clamp(min=1)
-        means.append(mean.expand_as(of_sequence))
-    return (logprobs - torch.cat(means)).detach()
+    runs = (logprobs - old).split(list(lengths))
+    runs_of = defaultdict(list)
+    for sequence, run in zip(sequences, runs, strict=True):
+        runs_of[sequence].append(run)
+    means = {sequence: torch.cat(own).mean() for sequence, own in runs_of.items()}
+    spread = [means[s].expand(length) for s, length in zip(sequences, lengths, strict=True)]
+    return (logprobs - torch.cat(spread)).detach()
 
 
 def importance_weights(old: Tensor, sampler: Tensor, cap: float) -> Tensor:

@@ -141,7 +141,9 @@ def _readable(tree: Tree, known_ids: int) -> np.ndarray:
         is_after_padding = node in after_padding
         if node.targets is not None:
             known_targets = node.targets.token_ids < known_ids
-            parts.append(known_inputs & known_targets & (not is_after_padding))
+            parts.append(
+                known_inputs[node.scored_indices()] & known_targets & (not is_after_padding)
+            )
         if is_after_padding or not known_inputs.all():
             after_padding.update(node.children)
     return np.concatenate(parts)

@@ -1,9 +1,11 @@
 """One rank's part of training: gradients from batches, and updates from gradients."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from rollwise.algorithms.policy_loss import policy_loss
@@ -15,10 +17,10 @@ from rollwise.learner.distillation import Teacher
 from rollwise.learner.memory import MemoryPlan, plan_memory
 from rollwise.learner.mesh import Mesh
 from rollwise.learner.micro_batches import MicroBatch
-from rollwise.learner.objective import Objective
+from rollwise.learner.objective import Objective, has_sequence_ratios
 from rollwise.learner.optimizer import Optimizer
 from rollwise.learner.sharding import shard
-from rollwise.learner.totals import Totals
+from rollwise.learner.totals import TokenValues, Totals
 from rollwise.learner.weights import Weights
 from rollwise.model.lora import Adapters
 from rollwise.model.policy import Policy
@@ -90,24 +92,16 @@ class Learner:
                     self._backward(earlier, plan, should_stop)
             return self._backward(batch, plan, should_stop)
 
-        return self._within_memory(compute)
+        return self._within_memory(compute, self._in_gradient)
 
     def logprobs(self, batch: Batch, should_stop: ShouldStop = _never) -> Totals:
         """Return the present log-probabilities of the batch's tokens, as `old_logprobs`."""
 
-        @torch.no_grad()
         def compute(plan: MemoryPlan, _: bool) -> Totals:
-            scored = []
-            for micro_batch in self._in_step(batch, plan, should_stop):
-                objective = self._objective(micro_batch, teachers={})
-                self.policy(micro_batch.trees, objective.preview, plan.chunk_rows)
-                scored.append((objective.tally, objective.logprobs))
-            totals = Totals()
-            for tally, logprobs in scored:
-                totals.old_logprobs |= tally.by_sample(logprobs)
-            return totals
+            micro_batches = plan.micro_batches(batch.examples)
+            return Totals(old_logprobs=self._logprobs(micro_batches, plan, should_stop))
 
-        return self._within_memory(compute)
+        return self._within_memory(compute, [batch])
 
     def optim_step(self, lr: float) -> float:
         """Apply the gradient and clear it. Returns its norm before clipping."""
@@ -121,22 +115,69 @@ class Learner:
     def _backward(self, batch: Batch, plan: MemoryPlan, should_stop: ShouldStop) -> Totals:
         if batch.earlier_share:
             self.optimizer.scale_gradient(batch.earlier_share)
-        self.policy.recompute_activations(plan.recompute)
+        micro_batches = plan.micro_batches(batch.examples)
+        log_ratios = self._sequence_log_ratios(micro_batches, plan, should_stop)
         tallies = []
-        for micro_batch in self._in_step(batch, plan, should_stop):
+        for micro_batch in self._in_step(micro_batches, should_stop):
+            self.policy.recompute_activations(plan.recomputes(micro_batch))
             self._join_other_ranks_teachers(micro_batch)
-            objective = self._objective(micro_batch, self.teachers)
+            known = log_ratios if self._lacks_ratios(micro_batch) else None
+            objective = self._objective(micro_batch, self.teachers, known)
             preview = objective.preview if objective.needs_preview else None
             self.policy(micro_batch.trees, objective, plan.chunk_rows, preview).backward()
             tallies.append(objective.tally)
             del objective  # it holds the teachers' hidden states
-        totals = Totals()
+        totals = Totals(tokens=Counter(computed_tokens=sum(each.size for each in micro_batches)))
         for tally in tallies:  # only now, since reading a figure waits for the device
             tally.add_to(totals, self._algorithm)
         return totals
 
-    def _objective(self, batch: MicroBatch, teachers: Mapping[str, Teacher]) -> Objective:
-        return Objective(batch, self._algorithm, self._loss, self._accelerator, teachers)
+    @torch.no_grad()
+    def _logprobs(
+        self, micro_batches: Sequence[MicroBatch], plan: MemoryPlan, should_stop: ShouldStop
+    ) -> list[TokenValues]:
+        scored = []
+        for micro_batch in self._in_step(micro_batches, should_stop):
+            objective = self._objective(micro_batch, teachers={})
+            self.policy(micro_batch.trees, objective.preview, plan.chunk_rows)
+            scored.append((objective.tally, objective.logprobs))
+        return [part for tally, logprobs in scored for part in tally.by_sample(logprobs)]
+
+    def _lacks_ratios(self, batch: MicroBatch) -> bool:
+        """Say whether GSPO's ratio of one of its episodes depends on other micro-batches too."""
+        return has_sequence_ratios(batch, self._algorithm) and not batch.has_whole_samples
+
+    def _sequence_log_ratios(
+        self, micro_batches: Sequence[MicroBatch], plan: MemoryPlan, should_stop: ShouldStop
+    ) -> dict[int, float]:
+        """Return the mean log-ratio of each sample in the micro-batches that lack their ratios.
+
+        That takes a pass with no gradient, and other ranks may have the rest of an episode.
+        """
+        if self._algorithm.loss != "sequence_clip":
+            return {}
+        lacking = [each for each in micro_batches if self._lacks_ratios(each)]
+        all_targets = [targets for each in lacking for targets in each.targets]
+        parts = self._logprobs(lacking, plan, should_stop)
+        own = [
+            (part.sample, float(np.nansum(part.values - targets.old_logprobs)), len(part.values))
+            for targets, part in zip(all_targets, parts, strict=True)
+        ]
+        sums: dict[int, float] = defaultdict(float)
+        counts: Counter[int] = Counter()
+        for sample, total, count in itertools.chain.from_iterable(self._mesh.gather(own)):
+            sums[sample] += total
+            counts[sample] += count
+        return {sample: total / counts[sample] for sample, total in sums.items()}
+
+    def _objective(
+        self,
+        batch: MicroBatch,
+        teachers: Mapping[str, Teacher],
+        log_ratios: Mapping[int, float] | None = None,
+    ) -> Objective:
+        algorithm, accelerator = self._algorithm, self._accelerator
+        return Objective(batch, algorithm, self._loss, accelerator, teachers, log_ratios)
 
     def _join_other_ranks_teachers(self, batch: MicroBatch) -> None:
         """A teacher that is the sharded policy itself needs every rank for its all-gathers."""
@@ -145,11 +186,8 @@ class Learner:
             if is_sharded and name not in batch.teachers:
                 teacher.features(MicroBatch.filler().trees)
 
-    def _in_step(
-        self, batch: Batch, plan: MemoryPlan, should_stop: ShouldStop
-    ) -> Iterator[MicroBatch]:
+    def _in_step(self, own: Sequence[MicroBatch], should_stop: ShouldStop) -> Iterator[MicroBatch]:
         """Yield as many micro-batches on every rank, since each is a round of collectives."""
-        own = plan.micro_batches(batch.examples)
         count = max(self._mesh.gather(len(own)))
         fillers = (MicroBatch.filler() for _ in range(count - len(own)))
         for number, micro_batch in enumerate(itertools.chain(own, fillers), 1):
@@ -160,7 +198,9 @@ class Learner:
                 sharded.set_requires_all_reduce(number == count)  # between replicas, once is enough
             yield micro_batch
 
-    def _within_memory(self, compute: Callable[[MemoryPlan, bool], T]) -> T:
+    def _within_memory(
+        self, compute: Callable[[MemoryPlan, bool], T], batches: Sequence[Batch]
+    ) -> T:
         """Call `compute` with ever smaller plans until it fits. It is told if it is a retry."""
         if self.plan is None:
             wide = self._uses_top_k or bool(self.teachers)
@@ -172,7 +212,8 @@ class Learner:
             try:
                 return compute(self.plan, is_retry)
             except torch.OutOfMemoryError:
-                smaller = self.plan.smaller(self._longest)
+                has_forks = any(x.forked_tokens for batch in batches for x in batch.examples)
+                smaller = self.plan.smaller(self._longest, has_forks)
             if not smaller:
                 raise RollwiseError(
                     "out of device memory even one sequence at a time, with activation "

@@ -1,6 +1,7 @@
 """Working out micro-batch and chunk sizes from the memory that is free."""
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from rollwise.config import TrainerConfig
 from rollwise.device.accelerator import Accelerator
 from rollwise.learner.batch import Example
-from rollwise.learner.micro_batches import MicroBatch, micro_batches
+from rollwise.learner.micro_batches import Allowance, MicroBatch, micro_batches
 from rollwise.model.packing import Tree
 from rollwise.model.padded import batches_of_similar_lengths
 from rollwise.model.padding_probe import PaddingSupport
@@ -24,6 +25,10 @@ HEAD_SHARE = 0.2
 MIN_CHUNK_ROWS = 16
 # Micro-batches this small wait for the host, so their number sets the time: round them finely.
 HOST_BOUND_TOKENS = range(2048, 8192, 512)
+# A micro-batch of forked episodes may grow to this. The attention kernels' offsets have 32 bits.
+MOST_TOKENS = 2**16
+# It grows while more than this share of a tree is repeated. Checkpointing costs a third more.
+REPEATED, REPEATED_BEFORE_RECOMPUTING = 0.1, 0.25
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,9 @@ class MemoryPlan:
     chunk_rows: int  # of logits at a time
     recompute: bool  # activation checkpointing
     padding: PaddingSupport | None = None  # set if sequences are padded, and not packed
+    # A micro-batch of forked episodes may outgrow `tokens`, so that it repeats less of them.
+    most_tokens: int = 0
+    recompute_above: float = math.inf  # tokens, past which it fits only with checkpointing
 
     def micro_batches(self, examples: Sequence[Example]) -> list[MicroBatch]:
         """Divide examples into micro-batches within `tokens`, in which any padding counts.
@@ -41,7 +49,9 @@ class MemoryPlan:
         A padded micro-batch has whole sequences of similar lengths, each with its own prompt.
         """
         if not self.padding:
-            return micro_batches(examples, self.tokens)
+            free = Allowance(int(min(self.most_tokens, self.recompute_above)), REPEATED)
+            costly = Allowance(self.most_tokens, REPEATED_BEFORE_RECOMPUTING)
+            return micro_batches(examples, self.tokens, [free, costly])
         by_kind: dict[object, list[Example]] = defaultdict(list)
         for alone in micro_batches(examples, 1):
             by_kind[alone.examples[0].kind] += alone.examples
@@ -53,11 +63,21 @@ class MemoryPlan:
                 found.append(MicroBatch([sequences[index] for index in batch]))
         return found
 
-    def smaller(self, longest: int) -> Self | None:
+    def recomputes(self, batch: MicroBatch) -> bool:
+        """Return whether this micro-batch needs activation checkpointing."""
+        return self.recompute or batch.size > self.recompute_above
+
+    def smaller(self, longest: int, has_forks: bool = False) -> Self | None:
         """Return the plan to try after running out of memory, or None if there is none."""
+        if has_forks and self.most_tokens > self.tokens:
+            above = max(self.tokens, self.recompute_above / 2)
+            return dataclasses.replace(
+                self, most_tokens=self.most_tokens // 2, recompute_above=above
+            )
         rows = max(MIN_CHUNK_ROWS, self.chunk_rows // 2)
         if self.tokens > longest:
-            return dataclasses.replace(self, tokens=self.tokens // 2, chunk_rows=rows)
+            tokens, most = self.tokens // 2, self.most_tokens // 2
+            return dataclasses.replace(self, tokens=tokens, most_tokens=most, chunk_rows=rows)
         smaller = dataclasses.replace(self, chunk_rows=rows, recompute=True)
         return None if smaller == self else smaller
 
@@ -93,17 +113,23 @@ def plan_memory(
         least = config.micro_batch_tokens or _small_batch(policy, accelerator)
         most = longest * support.padding.rotary.count(longest)  # it runs once per rotary stage
         recompute = (per_token + unchunked_logits) * max(most, least) > room
-    if recompute:  # each layer's input, and one layer's activations with their gradients
-        per_token = layers * hidden * accelerator.dtype.itemsize + 2 * per_token / layers
-    fitting = room / (per_token + unchunked_logits)
+    # With checkpointing: each layer's input, and one layer's activations with their gradients.
+    recomputed = layers * hidden * accelerator.dtype.itemsize + 2 * per_token / layers
+    fitting = room / ((recomputed if recompute else per_token) + unchunked_logits)
     sizes = [_round(fitting), *(size for size in HOST_BOUND_TOKENS if size <= fitting)]
     tokens = config.micro_batch_tokens or min(accelerator.efficient_tokens, max(sizes))
-    return MemoryPlan(
+    plan = MemoryPlan(
         tokens if _batches_sequences(policy) else 1,
         max(MIN_CHUNK_ROWS, _round(rows)),
         recompute,
         None if support.fast else support.padding,
     )
+    if config.micro_batch_tokens or not support.fast:
+        return plan
+    if config.activation_checkpointing is False:
+        return dataclasses.replace(plan, most_tokens=min(MOST_TOKENS, max(sizes)))
+    most_tokens = min(MOST_TOKENS, _round(room / (recomputed + unchunked_logits)))
+    return dataclasses.replace(plan, most_tokens=most_tokens, recompute_above=max(longest, *sizes))
 
 
 def _batches_sequences(policy: Policy) -> bool:

@@ -3,16 +3,27 @@
 import bisect
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from rollwise.learner.batch import Example, Targets
+from rollwise.learner.splitting import TreeSplitter
 from rollwise.model.packing import Tree
 from rollwise.records import SamplingParams
+
+FILLER = -1  # the `Targets.sample` of a batch that has no gradient
+BUDGET_GROWTH = 1.25
+
+
+class Allowance(NamedTuple):
+    """Lets the parts of a forked tree grow past their budget, so that they repeat less."""
+
+    tokens: int  # the size up to which they may grow
+    repeated: float  # they stop growing once they repeat no more than this share of the tree
 
 
 @dataclass(frozen=True)
@@ -26,7 +37,9 @@ class MicroBatch:
         """Return a batch with no gradient, which keeps a rank in step with busier ranks."""
         token, no, zero = np.zeros(1, np.int64), np.zeros(1, np.bool_), np.zeros(1, np.float32)
         targets = Targets(
-            sample=-1,
+            sample=FILLER,
+            sample_tokens=1,
+            indices=token,
             token_ids=token,
             loss_mask=no,
             advantages=zero,
@@ -42,6 +55,11 @@ class MicroBatch:
         """The inputs of the forward pass."""
         return [example.tree for example in self.examples]
 
+    @property
+    def size(self) -> int:
+        """The number of tokens that go through the model, without any padding."""
+        return sum(tree.size for tree in self.trees)
+
     @functools.cached_property
     def targets(self) -> list[Targets]:
         """The targets of all nodes, in the order of the logits."""
@@ -52,6 +70,14 @@ class MicroBatch:
     def lengths(self) -> list[int]:
         """The number of tokens of each of `targets`."""
         return [len(targets.token_ids) for targets in self.targets]
+
+    @property
+    def has_whole_samples(self) -> bool:
+        """Whether it scores every sampled token of its samples, and shares none with another."""
+        present: Counter[int] = Counter()
+        for targets in self.targets:
+            present[targets.sample] += len(targets.indices)
+        return all(present[targets.sample] == targets.sample_tokens for targets in self.targets)
 
     @property
     def teachers(self) -> tuple[str, ...]:
@@ -66,7 +92,8 @@ class MicroBatch:
 def divide_among_ranks(examples: Sequence[Example], ranks: int) -> list[tuple[Example, ...]]:
     """Balance the ranks by tokens: the largest example goes to the rank that has the fewest."""
     fair_share = math.ceil(sum(example.tree.size for example in examples) / ranks)
-    parts = _split_examples(examples, fair_share)
+    # An episode is not cut up for the sake of balance, since its parts would repeat its history.
+    parts = [part for x in examples for part in _split(x, max(fair_share, x.forked_tokens))]
     loads = [0] * ranks
     shares: list[list[int]] = [[] for _ in range(ranks)]
     for index in _largest_first(parts):
@@ -76,13 +103,18 @@ def divide_among_ranks(examples: Sequence[Example], ranks: int) -> list[tuple[Ex
     return [tuple(parts[index] for index in sorted(share)) for share in shares]
 
 
-def micro_batches(examples: Sequence[Example], budget: int) -> list[MicroBatch]:
+def micro_batches(
+    examples: Sequence[Example], budget: int, allowances: Sequence[Allowance] = ()
+) -> list[MicroBatch]:
     """Pack examples into micro-batches of at most `budget` tokens.
 
     A micro-batch has a fixed cost, so this is best-fit decreasing: the largest example goes first,
     each into the fullest batch that has room. A sequence that is over the budget goes alone.
+
+    Each part of a forked episode repeats its history. Where that would add much, the parts grow
+    past the budget as each of `allowances` in turn lets them, and go alone too.
     """
-    parts = _split_examples(examples, budget)
+    parts = [part for example in examples for part in _split(example, budget, allowances)]
     # For each kind, the batches as (room left, indices of parts), sorted by room.
     by_kind: dict[object, list[tuple[int, list[int]]]] = defaultdict(list)
     for index in _largest_first(parts):
@@ -101,29 +133,13 @@ def _largest_first(examples: Sequence[Example]) -> list[int]:
     return sorted(range(len(examples)), key=lambda index: -examples[index].tree.size)
 
 
-def _split_examples(examples: Sequence[Example], budget: int) -> list[Example]:
-    return [
-        replace(example, tree=tree) for example in examples for tree in _split(example.tree, budget)
-    ]
-
-
-def _split(tree: Tree, budget: int) -> list[Tree]:
-    """Split a tree into trees within the budget, as far as its longest sequence allows.
-
-    Each part repeats the ancestors that it needs. Their own tokens are scored only in the first.
-    """
-    if tree.size <= budget or not tree.children:
-        return [tree]
-    room = budget - len(tree.tokens)
-    parts: list[list[Tree]] = []
-    used = 0
-    for child in tree.children:
-        for piece in _split(child, room):
-            if not parts or used + piece.size > room:
-                parts.append([])
-                used = 0
-            parts[-1].append(piece)
-            used += piece.size
-    first, *others = parts
-    repeats = [replace(tree, children=children, targets=None) for children in others]
-    return [replace(tree, children=first), *repeats]
+def _split(example: Example, budget: int, allowances: Sequence[Allowance] = ()) -> list[Example]:
+    size = example.tree.size
+    if size <= budget:
+        return [example]
+    splitter = TreeSplitter(example.tree)
+    for most, repeated in allowances if example.forked_tokens else ():
+        budget = max(budget, splitter.longest)  # which has to fit in any case
+        while budget < most and splitter.repeated(budget) > repeated * size:
+            budget = min(most, math.ceil(budget * BUDGET_GROWTH))
+    return [replace(example, tree=tree) for tree in splitter.split(budget)]

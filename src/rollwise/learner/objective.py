@@ -13,8 +13,8 @@ from rollwise.algorithms.policy_loss import PolicyLoss
 from rollwise.config import AlgorithmConfig
 from rollwise.device.accelerator import Accelerator
 from rollwise.learner.distillation import REFERENCE, KlTally, KlTerm, Teacher
-from rollwise.learner.micro_batches import MicroBatch
-from rollwise.learner.totals import Totals
+from rollwise.learner.micro_batches import FILLER, MicroBatch
+from rollwise.learner.totals import TokenValues, Totals
 
 
 @dataclass(frozen=True)
@@ -40,16 +40,20 @@ class Tally:
         totals.average("entropy", (self.entropy + self.sampler_logprobs.nan_to_num())[self.mask])
         change = self.log_ratios[self.mask].expm1()
         totals.average("clipped", (change < -algorithm.clip_low) | (change > algorithm.clip_high))
-        totals.old_logprobs |= self.by_sample(self.old_logprobs)
+        totals.old_logprobs += self.by_sample(self.old_logprobs)
         for tally in self.kl:
             tally.add_to(totals)
             if tally.teacher.name != REFERENCE:
-                totals.divergences |= self.by_sample(tally.divergence * tally.covered)
+                totals.divergences += self.by_sample(tally.divergence * tally.covered)
 
-    def by_sample(self, values: Tensor) -> dict[int, np.ndarray]:
-        """Copy one value per token to the host, split by `Targets.sample`."""
+    def by_sample(self, values: Tensor) -> list[TokenValues]:
+        """Copy one value per token to the host, and say which samples' tokens they are."""
         parts = zip(self.batch.targets, values.cpu().split(self.batch.lengths), strict=True)
-        return {targets.sample: part.numpy() for targets, part in parts}
+        return [
+            TokenValues(targets.sample, targets.indices, part.numpy())
+            for targets, part in parts
+            if targets.sample != FILLER
+        ]
 
 
 class Objective:
@@ -68,8 +72,13 @@ class Objective:
         loss: PolicyLoss,
         accelerator: Accelerator,
         teachers: Mapping[str, Teacher],
+        sequence_log_ratios: Mapping[int, float] | None = None,
     ) -> None:
-        """Those of the batch's teachers that are in `teachers` add their KL terms."""
+        """Those of the batch's teachers that are in `teachers` add their KL terms.
+
+        GSPO needs `sequence_log_ratios`, each sample's mean log-ratio, if the batch has only a
+        part of some sample.
+        """
 
         def column(name: str) -> Tensor:
             return accelerator.upload(batch.column(name))
@@ -84,15 +93,19 @@ class Objective:
         taught_by = [teachers[name] for name in batch.teachers if name in teachers]
         self._terms = [KlTerm(teacher, batch, mask, accelerator) for teacher in taught_by]
 
-        old = batch.column("old_logprobs")
         # GSPO's ratio is over a whole sequence, so it is known only once all chunks are scored.
-        self.needs_preview = algorithm.loss == "sequence_clip" and not np.isnan(old).all()
+        self.needs_preview = has_sequence_ratios(batch, algorithm) and not sequence_log_ratios
+        self._sequence_log_ratios: Tensor | None = None
+        if sequence_log_ratios:
+            means = [sequence_log_ratios[targets.sample] for targets in batch.targets]
+            spread = np.repeat(np.array(means, np.float32), batch.lengths)
+            self._sequence_log_ratios = accelerator.upload(spread)
         self.tally = Tally(
             batch,
             mask,
             on_policy=column("on_policy"),
             sampler_logprobs=sampler,
-            old_logprobs=accelerator.upload(old),
+            old_logprobs=column("old_logprobs"),
             log_ratios=torch.zeros_like(sampler),
             entropy=torch.zeros_like(sampler),
             kl=[term.tally for term in self._terms],
@@ -105,9 +118,10 @@ class Objective:
         self.logprobs[rows], _ = self._score(logits, rows)
         old = self._old_logprobs(self.logprobs[rows], rows)
         if self.needs_preview and rows.stop == len(self.logprobs):
-            tally = self.tally
+            batch = self.tally.batch
+            samples = [targets.sample for targets in batch.targets]
             self._anchors = losses.sequence_anchors(
-                self.logprobs, tally.old_logprobs, tally.mask, tally.batch.lengths
+                self.logprobs, self.tally.old_logprobs, batch.lengths, samples
             )
         return old.new_zeros(())
 
@@ -133,8 +147,9 @@ class Objective:
             penalties = penalties - algorithm.entropy_bonus * entropy
         old = self._old_logprobs(logprobs.detach(), rows)
         sampler = _known_or(tally.sampler_logprobs[rows], old)
-        # A token that the model only read may be so unlikely that its ratio overflows.
-        anchors = torch.where(tally.mask[rows], self._anchors[rows], logprobs.detach())
+        anchors = self._anchors[rows]
+        if self._sequence_log_ratios is not None:
+            anchors = logprobs.detach() - self._sequence_log_ratios[rows]
         tally.entropy[rows] = entropy.detach()
         tally.log_ratios[rows] = logprobs.detach() - anchors
 
@@ -157,6 +172,11 @@ class Objective:
         return self._accelerator.call(
             score_tokens, logits, tokens, self._temperature, threshold, entropy_gradient
         )
+
+
+def has_sequence_ratios(batch: MicroBatch, algorithm: AlgorithmConfig) -> bool:
+    """Return whether the loss is GSPO's, with ratios that need not be 1."""
+    return algorithm.loss == "sequence_clip" and not np.isnan(batch.column("old_logprobs")).all()
 
 
 def _known_or(values: Tensor, otherwise: Tensor) -> Tensor:

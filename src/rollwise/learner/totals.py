@@ -1,14 +1,23 @@
 """Per-token figures, added up over micro-batches, updates and ranks."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
 
 from rollwise.records import Metrics
+
+
+class TokenValues(NamedTuple):
+    """A value for each of some of a sample's tokens. `Targets` has the first two fields."""
+
+    sample: int
+    indices: np.ndarray
+    values: np.ndarray
 
 
 @dataclass
@@ -18,9 +27,9 @@ class Totals:
     sums: dict[str, float] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
     peaks: dict[str, float] = field(default_factory=dict)
-    # These two hold a value for each token, by `Targets.sample`.
-    old_logprobs: dict[int, np.ndarray] = field(default_factory=dict)
-    divergences: dict[int, np.ndarray] = field(default_factory=dict)
+    tokens: Counter[str] = field(default_factory=Counter)  # metrics that are added up
+    old_logprobs: list[TokenValues] = field(default_factory=list)
+    divergences: list[TokenValues] = field(default_factory=list)
 
     @classmethod
     def of(cls, parts: Iterable[Self]) -> Self:
@@ -31,8 +40,9 @@ class Totals:
                 totals._add(name, part.sums[name], count)
             for name, peak in part.peaks.items():
                 totals._raise(name, peak)
-            totals.old_logprobs |= part.old_logprobs
-            totals.divergences |= part.divergences
+            totals.tokens.update(part.tokens)
+            totals.old_logprobs += part.old_logprobs
+            totals.divergences += part.divergences
         return totals
 
     def average(self, name: str, values: Tensor) -> None:
@@ -45,9 +55,9 @@ class Totals:
             self._raise(name, float(values.max()))
 
     def metrics(self) -> Metrics:
-        """Return the means and the maxima."""
+        """Return the means, the maxima and the numbers of tokens."""
         means = {name: self.sums[name] / count for name, count in self.counts.items() if count}
-        return {**means, **self.peaks}
+        return {**means, **self.peaks, **self.tokens}
 
     def _add(self, name: str, total: float, count: int) -> None:
         self.sums[name] = self.sums.get(name, 0.0) + total

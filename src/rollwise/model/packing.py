@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -37,6 +37,7 @@ class Tree:
             By default they go on from the parent's highest. They have no effect on masks.
         embeddings: Vectors that replace the embeddings of some of this node's tokens.
         routes: Each token's experts, [tokens, layers, k], for router replay.
+        scored: The indices of the tokens that have targets, ascending. By default all have.
     """
 
     tokens: Sequence[int] | np.ndarray
@@ -45,6 +46,7 @@ class Tree:
     positions: np.ndarray | None = None
     embeddings: InputEmbeddings | None = None
     routes: np.ndarray | None = None
+    scored: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         count = len(self.tokens)
@@ -55,6 +57,15 @@ class Tree:
             raise RollwiseError(f"{count} tokens have {len(self.routes)} routes")
         if self.embeddings is not None:
             _check_embeddings(self.embeddings, count)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the nodes as a flat list, since pickle recurses and a tree may be too deep."""
+        names = [each.name for each in fields(self) if each.name != "children"]
+        flat = [
+            ({name: getattr(node, name) for name in names}, len(node.children))
+            for node in self.nodes()
+        ]
+        return _unflattened, (flat,)
 
     @classmethod
     def predicting(cls, prompt: Sequence[int], responses: Sequence[Sequence[int]]) -> Self:
@@ -71,6 +82,12 @@ class Tree:
         """The number of tokens in the whole tree."""
         return sum(len(node.tokens) for node in self.nodes())
 
+    def scored_indices(self) -> np.ndarray:
+        """Return the indices of those of this node's tokens that get logits."""
+        if self.targets is None:
+            return np.zeros(0, np.int64)
+        return np.arange(len(self.tokens)) if self.scored is None else self.scored
+
     def nodes(self) -> Iterator["Tree"]:
         """Yield the nodes depth first, parents before children, as they are packed and scored."""
         stack: list[Tree] = [self]
@@ -78,6 +95,15 @@ class Tree:
             node = stack.pop()
             yield node
             stack.extend(reversed(node.children))
+
+
+def _unflattened(flat: list[tuple[dict[str, Any], int]]) -> Tree:
+    """Return the tree whose nodes, depth first, have these fields and numbers of children."""
+    built: list[Tree] = []
+    for values, children in reversed(flat):
+        node = Tree(children=[built.pop() for _ in range(children)], **values)
+        built.append(node)
+    return built[0]
 
 
 class Segment(NamedTuple):
@@ -105,7 +131,7 @@ class Pack:
     tokens: np.ndarray  # [tokens]
     positions: np.ndarray  # [tokens] or [3, tokens], the model's position ids
     places: np.ndarray  # [tokens], each token's index in its own sequence, which masks go by
-    scored_rows: np.ndarray  # the rows of the nodes that have targets, ascending
+    scored_rows: np.ndarray  # the rows that have targets, ascending
     segments: list[Segment]  # in the order of their rows; none is empty
     embeddings: InputEmbeddings | None  # its rows are those of the pack
     routes: np.ndarray | None  # [tokens, layers, k]
@@ -116,12 +142,11 @@ class Pack:
         nodes, segments = _lay_out(trees)
         places = _ranges([(at.place, len(at.node.tokens)) for at in nodes])
         explicit = any(at.node.positions is not None for at in nodes)
-        scored = [(at.row, len(at.node.tokens)) for at in nodes if at.node.targets is not None]
         return cls(
             tokens=_joined([np.asarray(at.node.tokens, np.int64) for at in nodes]),
             positions=_positions(nodes) if explicit else places,
             places=places,
-            scored_rows=_ranges(scored),
+            scored_rows=_joined([at.row + at.node.scored_indices() for at in nodes]),
             segments=segments,
             embeddings=_embeddings(nodes),
             routes=_routes(nodes),

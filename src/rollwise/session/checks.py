@@ -8,6 +8,7 @@ import numpy as np
 
 from rollwise.errors import RollwiseError
 from rollwise.records import Group, Sample
+from rollwise.utils.token_tree import fault_of_forks
 
 
 def listed(groups: Any) -> list[Group]:
@@ -45,7 +46,9 @@ def check_tokens(groups: Sequence[Group], vocabulary: int, context: int | None) 
         _check_ids(sample.token_ids, vocabulary, where)
         if np.asarray(sample.loss_mask).dtype != bool:
             raise RollwiseError(f"{where}.loss_mask must hold only True and False")
-        if context and len(group.prompt.token_ids) + length > context:
+        if fault := fault_of_forks(sample.forks, len(group.prompt.token_ids), sample.loss_mask):
+            raise RollwiseError(f"{where}.forks {fault}")
+        if context and sample.tree(group.prompt.token_ids).longest() > context:
             raise RollwiseError(
                 f"{where} and its prompt are longer than the model's context of {context:,} tokens"
             )

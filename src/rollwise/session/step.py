@@ -15,9 +15,9 @@ from rollwise.algorithms.advantages import per_token_advantages
 from rollwise.config import AlgorithmConfig
 from rollwise.config.algorithm import LOSSES
 from rollwise.learner.batch import Batch, Example, Targets
+from rollwise.learner.group_tree import group_tree
 from rollwise.learner.micro_batches import divide_among_ranks
-from rollwise.learner.totals import Totals
-from rollwise.model.packing import Tree
+from rollwise.learner.totals import TokenValues, Totals
 from rollwise.records import Group, Metrics, Sample, SamplingParams
 
 _PLAIN = SamplingParams(max_tokens=1)  # given and greedy text is scored at temperature 1
@@ -39,7 +39,9 @@ class Step:
         self._applied: list[Totals] = []
         # Holding the samples keeps their ids from being used again.
         self._numbers: dict[int, tuple[int, Sample]] = {}
-        self._old_logprobs: dict[int, np.ndarray] = {}
+        self._old_logprobs: dict[int, np.ndarray] = {}  # NaN for a token that was not scored
+        self._distinct_tokens = 0  # in the trees of the last batches
+        self._prefilled: dict[int, Sample] = {}  # by id; those that are ignored count too
 
     @property
     def has_gradient(self) -> bool:
@@ -74,6 +76,8 @@ class Step:
     def record(self, groups: Sequence[Group], results: Sequence[Totals]) -> Totals:
         """Note the ranks' results of one `forward_backward`, and return their sum."""
         totals = Totals.of(results)
+        totals.tokens["distinct_tokens"] = self._distinct_tokens
+        self._prefilled |= {id(sample): sample for sample in _samples_of(groups)}
         self._calls.append((_samples_of(_without_ignored(groups)), totals))
         if not self.norms:
             self.record_old_logprobs([totals])
@@ -81,7 +85,7 @@ class Step:
 
     def record_old_logprobs(self, results: Sequence[Totals]) -> None:
         """Keep log-probabilities from before the first update, for the ratios of later ones."""
-        self._old_logprobs |= Totals.of(results).old_logprobs
+        self._old_logprobs |= self._by_sample(Totals.of(results).old_logprobs, missing=np.nan)
 
     def record_update(self, norm: float) -> None:
         """Note that the gradient, which had this norm, has been applied."""
@@ -108,6 +112,8 @@ class Step:
         tokens = sum(sample.own_tokens for sample in samples)
         metrics["entropy"] = (surprise + totals.sums.get("entropy", 0)) / tokens if tokens else None
         metrics["trained_tokens"] = totals.counts.get("entropy", 0)
+        prefilled = (sample.counts.get("prefill_tokens", 0) for sample in self._prefilled.values())
+        metrics["prefill_tokens"] = int(sum(prefilled))
         if len(self.norms) > 1:
             metrics["clipped"] = Totals.of(self._applied).metrics().get("clipped")
         if self.norms:
@@ -116,9 +122,20 @@ class Step:
 
     def divergences(self, group: Group) -> list[list[float]]:
         """Return, for each of the group's samples, each token's divergence from its teacher."""
-        known = Totals.of(totals for _, totals in self._first_pass).divergences
+        parts = Totals.of(totals for _, totals in self._first_pass).divergences
+        known = self._by_sample(parts, missing=0.0)
         numbers = map(self._number, group.samples)
         return [known[number].tolist() if number in known else [] for number in numbers]
+
+    def _by_sample(self, parts: Sequence[TokenValues], missing: float) -> dict[int, np.ndarray]:
+        """Return, by the numbers of the samples in `parts`, a value for each of their tokens."""
+        lengths = {number: len(sample.token_ids) for number, sample in self._numbers.values()}
+        found: dict[int, np.ndarray] = {}
+        for number, indices, values in parts:
+            if number not in found:
+                found[number] = np.full(lengths[number], missing, np.float32)
+            found[number][indices] = values
+        return found
 
     def _unseen_calls(self) -> list[tuple[list[Sample], Totals]]:
         seen = {id(sample) for samples, _ in self._first_pass for sample in samples}
@@ -130,6 +147,7 @@ class Step:
             for group in self._worth_training(groups)
             for part in _sharing_a_prompt_pass(group)
         ]
+        self._distinct_tokens = sum(example.tree.size for example in examples)
         return [Batch(share) for share in divide_among_ranks(examples, self._ranks)]
 
     def _worth_training(self, groups: Sequence[Group]) -> list[Group]:
@@ -147,42 +165,42 @@ class Step:
         return useful or trainable[:1]
 
     def _example(self, group: Group, count: int) -> Example:
-        prompt, first = group.prompt.token_ids, group.samples[0]
-        fork = len(prompt) - 1
-        children = []
-        for sample in group.samples:
-            targets = self._targets(sample, count)
-            inputs = np.append(prompt[-1], targets.token_ids[:-1])
-            routes = None if sample.routes is None else sample.routes[fork:]
-            children.append(Tree(inputs, targets=targets, routes=routes))
-        routes = None if first.routes is None else first.routes[:fork]
-        tree = Tree(np.array(prompt[:-1], np.int64), children, routes=routes)
-        return Example(tree, _scored_under(first), group.teachers, group.prompt.teacher_token_ids)
+        prompt, samples = group.prompt, group.samples
+        tree = group_tree(prompt.token_ids, [(s, self._targets(s, count)) for s in samples])
+        forked = [len(prompt.token_ids) + len(s.token_ids) for s in samples if s.forks]
+        sampling, teacher_prompts = _scored_under(samples[0]), prompt.teacher_token_ids
+        return Example(tree, sampling, group.teachers, teacher_prompts, max(forked, default=0))
 
     def _targets(self, sample: Sample, count: int) -> Targets:
-        number, length = self._number(sample), len(sample.token_ids)
-        mask, unknown = np.array(sample.loss_mask), np.full(length, np.nan, np.float32)
-        has_old = bool(self.norms) and number in self._old_logprobs
-        # After an update, only log-probabilities that were kept are comparable to the sampler's.
-        comparable = _has_sampler(sample) and (has_old or not self.norms)
-        sampler_logprobs = sample.logprobs if _has_sampler(sample) else unknown
+        """Return the targets of the tokens that the sample's loss mask covers."""
+        number, own = self._number(sample), np.flatnonzero(sample.loss_mask)
+        old = sampler_logprobs = np.full(len(own), np.nan, np.float32)
+        if self.norms and number in self._old_logprobs:
+            old = self._old_logprobs[number][own]
+        on_policy = np.equal(sample.versions, self.version)[own] & _has_sampler(sample)
+        if self.norms:  # only log-probabilities that were kept are comparable to the sampler's
+            on_policy &= ~np.isnan(old)
+        if _has_sampler(sample):
+            sampler_logprobs = np.array(sample.logprobs, np.float32)[own]
         return Targets(
             number,
-            token_ids=np.array(sample.token_ids, np.int64),
-            loss_mask=mask,
-            advantages=per_token_advantages(sample),
-            weights=np.full(length, self._weight(sample, count), np.float32),
-            sampler_logprobs=np.array(sampler_logprobs, np.float32),
-            on_policy=mask & comparable & np.equal(sample.versions, self.version),
-            old_logprobs=self._old_logprobs[number] if has_old else unknown,
-            teacher_scores=dict(sample.scores),
+            sample_tokens=len(own),
+            indices=own,
+            token_ids=np.array(sample.token_ids, np.int64)[own],
+            loss_mask=np.ones(len(own), np.bool_),
+            advantages=per_token_advantages(sample)[own],
+            weights=np.full(len(own), self._weight(len(own), count), np.float32),
+            sampler_logprobs=sampler_logprobs,
+            on_policy=on_policy,
+            old_logprobs=old,
+            teacher_scores={name: scores.at(own) for name, scores in sample.scores.items()},
         )
 
-    def _weight(self, sample: Sample, count: int) -> float:
-        """Return the share of the update's loss that each token of `sample` has."""
+    def _weight(self, own_tokens: int, count: int) -> float:
+        """Return the share of the update's loss that each of a sample's `own_tokens` has."""
         match self._algorithm.average:
             case "sample":  # GRPO: a mean over each response, then over the responses
-                divisor = count * sample.own_tokens
+                divisor = count * own_tokens
             case "constant":  # Dr. GRPO
                 divisor = count * self._max_tokens
             case _:  # `count` is of tokens for DAPO's mean, and of responses for RLOO's sum

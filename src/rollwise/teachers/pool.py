@@ -1,5 +1,6 @@
 """All of a run's teachers and its reference model: checking, starting and consulting them."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +12,9 @@ from rollwise.engines.vllm.launcher import Launcher
 from rollwise.engines.vllm.scoring import COMPLETIONS, Completions
 from rollwise.errors import RollwiseError
 from rollwise.model.loading import ModelFiles, load_tokenizer
-from rollwise.records import Group, Sample
+from rollwise.records import Fork, Group, Sample
 from rollwise.teachers import vocabulary
+from rollwise.teachers.prompts import check_prompt_is_kept
 from rollwise.teachers.remote import RemoteTeacher, split_url
 from rollwise.teachers.routing import route
 from rollwise.utils.log import log
@@ -63,11 +65,18 @@ class TeacherPool:
         return tuple(name for name in self._members if name in chosen)
 
     async def score(self, group: Group) -> None:
-        """Get the scores of the group's remote teachers, for the samples that lack them."""
+        """Get the scores of the group's remote teachers, for the samples that lack them.
+
+        It also refuses a group that one of its teachers, remote or local, could not read.
+        """
+        check_prompt_is_kept(group)
 
         async def ask(name: str, sample: Sample) -> None:
             prompt = group.prompt.teacher_token_ids.get(name, group.prompt.token_ids)
-            sample.scores[name] = await self._remote[name].score(prompt, sample.token_ids)
+            shift = len(prompt) - len(group.prompt.token_ids)
+            forks = [Fork(start, after + shift) for start, after in sample.forks]
+            as_seen = dataclasses.replace(sample, forks=forks)
+            sample.scores[name] = await self._remote[name].score_sample(prompt, as_seen)
 
         remote = [name for name in group.teachers if name in self._remote]
         requests = []

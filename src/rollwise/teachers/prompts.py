@@ -22,7 +22,7 @@ from rollwise.data.rows import Row
 from rollwise.data.shown import ShownColumns, own_system, surround
 from rollwise.data.store import UNKNOWN_SIZE
 from rollwise.errors import RollwiseError
-from rollwise.records import Messages, Prompt
+from rollwise.records import Group, Messages, Prompt
 from rollwise.teachers.routing import route
 from rollwise.utils.log import log
 from rollwise.utils.text import excerpt
@@ -77,6 +77,21 @@ def with_teacher_prompts(
             own = _teacher_row(row, teacher, cell)
             (token_ids[name],) = _encode([(name, own)], chat, limit, vocabulary)
     return dataclasses.replace(prompt, teacher_token_ids=token_ids) if token_ids else prompt
+
+
+def check_prompt_is_kept(group: Group) -> None:
+    """Refuse a teacher's own prompt if a context of an episode lacks the row's prompt."""
+    prompt = group.prompt
+    names = [name for name in group.teachers if name in prompt.teacher_token_ids]
+    afters = (fork.after for sample in group.samples for fork in sample.forks)
+    if names and any(after < len(prompt.token_ids) - 1 for after in afters):
+        raise RollwiseError(
+            f"{names[0]} has a prompt of its own, which replaces the row's, but an episode of "
+            f'"{excerpt(prompt.question[:1000], 60)}" has a context that does not begin with the '
+            f"row's prompt. Unset {names[0]}.hint_column and {names[0]}.prompt_column, or keep the "
+            "prompt in every turn: an agent must send it unchanged, and a built-in episode needs "
+            "episode.keep_reasoning"
+        )
 
 
 def check_lengths(prompts: PromptSet, config: Config, chat: Chat, limit: int) -> int:

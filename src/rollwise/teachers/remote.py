@@ -10,7 +10,7 @@ from rollwise.config import TeacherConfig
 from rollwise.engines.vllm.client import Client, ServerError
 from rollwise.engines.vllm.completions import BadReplyError
 from rollwise.engines.vllm.scoring import COMPLETIONS, ECHO, GENERATE, Completions
-from rollwise.records import Scores
+from rollwise.records import Sample, Scores
 from rollwise.utils.log import log
 from rollwise.utils.retries import backoff, retry
 
@@ -67,10 +67,33 @@ class RemoteTeacher:
 
         The entries from the first padding id on are meaningless, and the learner does not use them.
         """
-        # An id outside a server's vocabulary can crash it.
-        readable = np.minimum(response, self._known_ids - 1).astype(int).tolist()
         async with self._slots:
-            return await self._ask_with_retries([*prompt, *readable], len(prompt))
+            # An id outside a server's vocabulary can crash it.
+            readable = np.minimum([*prompt, *response], self._known_ids - 1).astype(int).tolist()
+            return await self._ask_with_retries(readable, len(prompt))
+
+    async def score_sample(self, prompt: Sequence[int], sample: Sample) -> Scores:
+        """Return scores for all of a sample's `token_ids`, with one request for each of its leaves.
+
+        The forks' indices must count through `prompt`. A token that follows nothing gets zeros.
+        """
+        if not sample.forks:
+            return await self.score(prompt, sample.token_ids)
+        tokens, tree = np.array([*prompt, *sample.token_ids]), sample.tree(prompt)
+        is_wanted = np.arange(len(tokens)) >= len(prompt)
+        # For each token, its row among all the replies' rows. Row 0 has the zeros.
+        rows = np.zeros(len(tokens), np.int64)
+        replies: list[Scores] = []
+        rows_so_far = 1
+        for leaf in tree.leaves():  # in turn, so that only one sequence is held at a time
+            path = np.concatenate([np.arange(part.start, part.stop) for part in tree.path(leaf)])
+            new = path[1:][is_wanted[path[1:]]]  # which are the last of the path
+            if len(new):
+                context = tokens[path[: -len(new)]].tolist()
+                replies.append(await self.score(context, tokens[new].tolist()))
+                is_wanted[new], rows[new] = False, rows_so_far + np.arange(len(new))
+                rows_so_far += len(new)
+        return _after_a_row_of_zeros(replies).at(rows[len(prompt) :])
 
     async def _ask_with_retries(self, tokens: list[int], first: int) -> Scores:
         """Retry until the teacher's timeout, which gives its server time to restart."""
@@ -106,3 +129,11 @@ class RemoteTeacher:
             raise
         except BadReplyError as error:
             raise self.client.bad_reply(api.route, reply, error) from None
+
+
+def _after_a_row_of_zeros(parts: Sequence[Scores]) -> Scores:
+    """Join the scores, with a token before them whose scores are all 0."""
+    columns = zip(
+        *((part.logprobs, part.top_ids, part.top_logprobs) for part in parts), strict=True
+    )
+    return Scores(*(np.concatenate([np.zeros_like(arrays[0][:1]), *arrays]) for arrays in columns))

@@ -4,6 +4,7 @@ import bisect
 import itertools
 import operator
 from collections.abc import Sequence
+from numbers import Integral
 from typing import NamedTuple
 
 ROOT = -1  # the index that a token follows if nothing comes before it
@@ -91,6 +92,22 @@ class TokenTree:
             if count and run.place + count >= longest:
                 best, longest = run.start + count - 1, run.place + count
         return best
+
+
+def fault_of_forks(forks: Sequence[Fork], prompt_length: int, loss_mask: Sequence[bool]) -> str:
+    """Return what is wrong with a sample's forks, which a user may have made, if anything."""
+    previous = -1
+    for fork in forks:
+        if not isinstance(fork, Fork) or not all(isinstance(x, Integral) for x in fork):
+            return f"must hold only Fork objects of whole numbers, and has {fork!r:.100}"
+        if not previous < fork.start < len(loss_mask):
+            return f"must start at ascending indices of token_ids, and {fork} does not"
+        if not ROOT <= fork.after < prompt_length + fork.start:
+            return f"must each follow an earlier token or -1, and {fork} does not"
+        if fork.after == ROOT and loss_mask[fork.start]:
+            return f"has {fork}, whose first token follows nothing and so cannot be trained on"
+        previous = fork.start
+    return ""
 
 
 def common_prefix(first: list[int], second: list[int]) -> int:
