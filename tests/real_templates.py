@@ -6,13 +6,12 @@ import re
 from pathlib import Path
 
 import pytest
-import tokenizers
-import transformers
 
 from rollwise.config import DataConfig
 from rollwise.data.chat import Chat, Frame
 from rollwise.data.templates import call_ends, turn_end
 from rollwise.rollout.replies import ReplyParser
+from scripted import byte_tokenizer
 
 # What the published tokenizers have a token for. Here all are special, which is the harder case.
 MARKERS = re.compile(
@@ -34,15 +33,10 @@ def template(name):
 
 
 def tokenizer_for(text, extra=()):
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    model = tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
-    backend = tokenizers.Tokenizer(model)
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(sorted({*MARKERS.findall(text), *extra, "<s>", "</s>"}))
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=text
-    )
+    special = sorted({*MARKERS.findall(text), *extra, "<s>", "</s>"})
+    tokenizer = byte_tokenizer(text, special, eos="</s>")
+    tokenizer.bos_token = "<s>"
+    return tokenizer
 
 
 class Model:

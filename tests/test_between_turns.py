@@ -1,9 +1,11 @@
 """Conversations in OpenAI's layout, and the tokens between two of the model's turns."""
 
+import copy
 import json
 
 import pytest
 
+import scripted
 from real_templates import Model, model
 from rollwise import RollwiseError
 from rollwise.data.messages import from_openai
@@ -42,6 +44,29 @@ def test_a_result_follows_its_call_as_when_served(name, ending):
     assert text.rpartition("pen")[2] == wanted.rpartition("pen")[2]
 
 
+def price(item: str, count: int) -> str:
+    """What so many cost."""
+    return f"{item * count} cost 731"
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_an_episode_runs_a_call_in_the_models_own_format(name):
+    speaker = model(name)
+    turn = CALLING | {"tool_calls": [call("price", {"item": "07", "count": 2})]}
+    ids, opened = written(speaker, turn, TOOLS)
+    said = speaker.tokenizer.decode(ids) + "<|observation|>" * name.startswith("glm")
+    tokenizer = copy.deepcopy(speaker.tokenizer)
+    tokenizer.eos_token = speaker.tokenizer.decode(speaker.encode(said)[-1:])
+    if not opened and speaker.served([USER], TOOLS).rstrip().endswith("<think>"):
+        said = "</think>" + said.removeprefix("</think>")
+    settings = {"episode.tools": [price], "data.max_prompt_tokens": 5000}
+    group, engine = scripted.play([said, "Done."], tokenizer, settings)
+    assert group.samples[0].counts["tool_errors"] == 0
+    wanted = served(speaker, [USER, turn, RESULT | {"content": "0707 cost 731"}])
+    assert engine.contexts[1].startswith(engine.contexts[0] + said)
+    assert engine.contexts[1].endswith(wanted[wanted.index("0707 cost") - 8 :])
+
+
 @pytest.mark.parametrize("name", [*TEMPLATES, "cohere2", "gemma3", "phi3", "smollm2"])
 def test_a_turn_that_was_cut_off_is_closed_as_when_served(name):
     speaker = model(name)
@@ -75,6 +100,13 @@ def test_a_turn_may_end_with_the_next_roles_token():
     speaker = Model(model("glm4moe").tokenizer.chat_template)
     speaker.eos_ids.update(speaker.encode("<|user|>"))
     assert speaker.following([USER, ANSWER], [AGAIN], TOOLS, "<|user|>") == "\nAgain.<|assistant|>"
+
+
+def test_a_template_may_check_only_the_id_of_a_result():
+    check = "{% if m.role == 'tool' and m.tool_call_id | length != 9 %}{{ raise_exception('id') }}"
+    speaker = Model(HERMES.replace("{{ m.role }}", check + "{% endif %}{{ m.role }}"))
+    result = RESULT | {"tool_call_id": "call_1"}
+    assert "tool\n731" in speaker.following([USER, ANSWER], [result], TOOLS, "<|im_end|>")
 
 
 def test_plain_words_close_a_turn_with_a_call_too():

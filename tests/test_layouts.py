@@ -19,6 +19,7 @@ from rollwise.data import sources
 from rollwise.data.chat import Chat
 from rollwise.data.columns import structured
 from rollwise.data.prompts import PromptSet
+from rollwise.data.rows import Row
 from rollwise.data.store import Rows
 from rollwise.session.setup import Setup
 from rollwise.utils.log import log
@@ -227,7 +228,8 @@ def test_tools_and_system_reach_a_model_without_a_template():
 
 def test_later_turns_get_the_rows_template_variables():
     chat, columns = Chat(TOKENIZER, DataConfig()), {"chat_template_kwargs": {"opening": "!"}}
-    assert TOKENIZER.decode(chat.observation(ASKED, -1, (), columns)) == "[user]Q>!"
+    frame = chat.frame(Row("a row", "Q", columns))
+    assert TOKENIZER.decode(chat.following([], ASKED, frame, -1, ())) == "[user]Q>!"
 
 
 def test_the_fingerprint_covers_all_that_is_shown():

@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 import uuid
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,8 @@ from rollwise.data.messages import SYSTEM_ROLES, one_system_message
 from rollwise.data.rows import Row
 from rollwise.data.shown import ShownColumns, own_system
 from rollwise.data.splice import after_turn, shared_length, stand_in
-from rollwise.data.templates import Dialect, calling
-from rollwise.data.tool_dialect import ToolDialect, one_call_each, tool_instructions
+from rollwise.data.templates import PROBE_ID, Dialect, calling
+from rollwise.data.tool_dialect import ToolDialect, exchange, one_call_each, tool_instructions
 from rollwise.errors import RollwiseError
 from rollwise.records import Messages, Prompt
 
@@ -162,17 +162,6 @@ class Chat:
             turns = one_call_each(turns)
         return self._adapted_text(turns, frame)
 
-    def observation(
-        self,
-        messages: Messages,
-        after: int,
-        eos_ids: Collection[int],
-        columns: Mapping[str, Any] | None = None,
-    ) -> list[int]:
-        """Return what `following` does, without a history. Use that instead."""
-        frame = self.frame(Row("a later turn", "", dict(columns or {})))
-        return self.following([], messages, frame, after, eos_ids)
-
     def following(
         self,
         history: Messages,
@@ -210,7 +199,7 @@ class Chat:
             return None
         frame, asked = self._probe_frame(), [{"role": "user", "content": _MARK}]
         prompt = self._after_mark(asked, frame)
-        called = [*asked, calling([(name, "123456789")], argument)]
+        called = [*asked, calling([(name, PROBE_ID)], argument)]
         whole = self._after_mark(called, frame, prompts=False)
         shared = shared_length(prompt, whole)
         return whole[:shared], whole[shared:]
@@ -219,8 +208,7 @@ class Chat:
         """Return whether the result of a call reaches the model."""
         if not self._frames_turns:
             return True
-        result = {"role": "tool", "tool_call_id": "123456789", "name": "f", "content": _MARK}
-        turns = [*_GREETING, calling([("f", "123456789")], "b"), result]
+        turns = [*_GREETING, *exchange(PROBE_ID, _MARK)]
         return _MARK in self._adapted_text(turns, self._probe_frame())
 
     @property

@@ -11,6 +11,7 @@ import jinja2
 from rollwise.records import Messages
 
 MARK = "ROLLWISE"
+PROBE_ID = "123456789"  # a call id that every template takes
 _USER, _ASSISTANT = {"role": "user", "content": MARK}, {"role": "assistant", "content": MARK}
 ENDED, CONTINUED = [_USER, _ASSISTANT], [_USER, _ASSISTANT, _USER]
 _INSTRUCTED = [{"role": "system", "content": MARK}, _USER]
@@ -38,7 +39,7 @@ class Dialect:
         parts = not marks(cls(), [_USER]) and marks(cls(parts=True), [_USER]) > 0
         usual = cls(parts)
         no_system = marks(usual, _INSTRUCTED) < marks(cls(parts, no_system=True), _INSTRUCTED)
-        called = [_USER, calling([("f", "123456789")], MARK)]
+        called = [_USER, calling([("f", PROBE_ID)], MARK)]
         text_arguments = marks(usual, called) < marks(cls(parts, text_arguments=True), called)
         return cls(parts, no_system, text_arguments)
 

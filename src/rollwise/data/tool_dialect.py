@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from rollwise.data.messages import REASONING_KEYS, reasoning_of
-from rollwise.data.templates import MARK, calling
+from rollwise.data.templates import MARK, PROBE_ID, calling
 from rollwise.records import Messages
 
 # For a model whose template knows no tools.
@@ -41,18 +41,18 @@ class ToolDialect:
         def marks(*messages: dict[str, Any]) -> int:
             return render([_USER, *messages]).count(MARK)
 
-        call = calling([("f", "123456789")], MARK)
+        call = calling([("f", PROBE_ID)], MARK)
         writes_calls = shows_tools and marks(call) > 0
         has_python_tokens = PYTHON_CALLS[0] in tokenizer.get_added_vocab()
-        two_calls = calling([("f", "123456789"), ("g", "987654321")], MARK)
-        result = {"role": "tool", "tool_call_id": "123456789", "name": "f", "content": MARK}
+        two_calls = calling([("f", PROBE_ID), ("g", "987654321")], MARK)
+        _, result = exchange(PROBE_ID, MARK)
         later_system = render([_USER, {"role": "system", "content": MARK}])
         return cls(
             shows_tools,
             writes_calls,
             python_calls=shows_tools and has_python_tokens,
             one_call=writes_calls and marks(two_calls) <= marks(call),
-            short_ids=writes_calls and not marks(calling([("f", "call_1")], MARK)),
+            short_ids=marks(*exchange("call_1", MARK)) < marks(*exchange(PROBE_ID, MARK)),
             one_text=writes_calls and not marks(call | {"content": "a", "thinking": "b"}),
             needs_call=not marks(_ANSWER, result, _ANSWER, _USER),
             drops_later_system=bool(later_system) and MARK not in later_system,
@@ -88,6 +88,12 @@ class ToolDialect:
             text = "\n".join(map(_hermes_call, functions))
         others = {key: value for key, value in message.items() if key != "tool_calls"}
         return others | {"content": "\n".join(filter(None, [message["content"], text]))}
+
+
+def exchange(call_id: str, result: str) -> Messages:
+    """Return a turn with one call, and the message with that call's result."""
+    answer = {"role": "tool", "tool_call_id": call_id, "name": "f", "content": result}
+    return [calling([("f", call_id)], "b"), answer]
 
 
 def tool_instructions(tools: list[dict[str, Any]]) -> str:
