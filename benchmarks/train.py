@@ -6,6 +6,7 @@ Settings are the defaults, apart from the workload's own. Time is the wall clock
 of steps, after the warm-up. Memory and file handles are given for the first and last timed step.
 """
 
+import argparse
 import json
 import shutil
 import statistics
@@ -24,8 +25,17 @@ MEDIANS = ("rollout_s", "train_s", "sync_s", "response_tokens", "logprob_gap")
 
 
 def main() -> None:
+    """Time the workload that the command line names."""
+    measure(*workloads.command_line(__doc__, WARM_UP).parse_known_args())
+
+
+def measure(
+    args: argparse.Namespace,
+    passed_on: list[str],
+    medians: tuple[str, ...] = MEDIANS,
+    **more: object,
+) -> None:
     """Run `rollwise train` on the workload, and report the steps after the warm-up."""
-    args, passed_on = workloads.command_line(__doc__, WARM_UP).parse_known_args()
     workload, steps = workloads.prepare(args), WARM_UP + args.steps
     with tempfile.TemporaryDirectory() as output:
         # Stopped long before the end, where a run saves its model and stops generating ahead.
@@ -36,8 +46,8 @@ def main() -> None:
         lines = Path(output, "metrics.jsonl").read_text().splitlines()
 
     timed = [json.loads(line) for line in lines[WARM_UP:steps]]
-    known = {name: [step[name] for step in timed if step[name] is not None] for name in MEDIANS}
-    more = {name: round(statistics.median(found), 6) for name, found in known.items() if found}
+    known = {name: [step[name] for step in timed if step.get(name) is not None] for name in medians}
+    more |= {name: round(statistics.median(found), 6) for name, found in known.items() if found}
     more |= {name: [usage[WARM_UP][name], last] for name, last in usage[-1].items()}
     tokens, seconds = sum(step["trained_tokens"] for step in timed), ends[-1] - ends[WARM_UP - 1]
     workloads.report(tokens, seconds, len(timed), first_step_end_s=round(ends[0], 1), **more)

@@ -3,6 +3,10 @@
 import asyncio
 import dataclasses
 import itertools
+import json
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -161,3 +165,12 @@ def test_each_row_has_room_for_a_whole_context_and_no_more_is_taken():
     shrink(engine, pages=3, rows=1)
     with pytest.raises(RollwiseError, match="do not fit the KV cache"):
         tiny.generate(engine, [190], samples=1, max_tokens=4)
+
+
+@pytest.mark.slow
+def test_the_agent_benchmark_runs_and_logs_its_prefill(tmp_path):
+    script = Path(__file__).parents[1] / "benchmarks/agent.py"
+    command = [sys.executable, script, "agent-smoke", tmp_path, "--steps", "2"]
+    result = json.loads(subprocess.check_output(command))
+    assert result["turns"] == 6 and result["logprob_gap"] < 1e-4
+    assert 5 * 20 <= result["prefill_tokens"] < result["episode_tokens"]
