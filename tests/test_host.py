@@ -256,6 +256,11 @@ async def test_a_row_lists_its_own_tools():
         assert await episode.call("search", {"query": "q"}) == ToolResult("search q 4")
         unlisted = await episode.call("move", {"to": {"x": 1}})
         assert unlisted.content == "error: no tool is named 'move'; there are search"
+    for foreign in ({"type": "dict"}, {"$ref": "#/$defs/missing"}):  # left to the handler
+        columns = {"answer": 4, "tools": [SEARCH | {"parameters": foreign}]}
+        async with opened(1, columns, tools=tools) as (episode,):
+            await episode.reset()
+            assert await episode.call("search", {"query": 1}) == ToolResult("search 1 4")
     async with opened(1, {"answer": 4}, tools=tools) as (episode,):
         assert names(episode) == ["move"]
 

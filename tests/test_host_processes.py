@@ -148,13 +148,13 @@ async def test_episodes_share_one_import_but_no_state(tmp_path):
     (tmp_path / "lines").write_text("first\nsecond\n")
     (tmp_path / "tools.py").write_text(
         textwrap.dedent(f"""
-            import logging, random, numpy.random
-            logging.basicConfig(filename={str(tmp_path / "log")!r}, format="%(message)s")
-            logging.warning("imported")
+            import random, numpy.random
+            LOG = open({str(tmp_path / "log")!r}, "w")
+            LOG.write("imported")
             LINES, CALLS = open({str(tmp_path / "lines")!r}), []
 
             def look() -> list:
-                CALLS.append(1)
+                CALLS.append(LOG.write('.'))
                 return [len(CALLS), LINES.readline(), random.random(), numpy.random.rand()]
         """)
     )
@@ -175,7 +175,7 @@ async def test_episodes_share_one_import_but_no_state(tmp_path):
         await asyncio.gather(*(group(host) for _ in range(6)))
     assert [result[:2] for result in seen] == [[1, "first\n"]] * 24
     assert len({number for result in seen for number in result[2:]}) == 48
-    assert ((tmp_path / "log").read_text(), most) == ("imported\n", 8)
+    assert ((tmp_path / "log").read_text(), most) == ("imported" + "." * 24, 8)
 
 
 @pytest.mark.parametrize(
@@ -183,6 +183,7 @@ async def test_episodes_share_one_import_but_no_state(tmp_path):
     [
         ("import socket; PAIR = socket.socketpair()", "opened a connection.*workers = 0"),
         ("import threading as t; t.Timer(99, print).start()", "started a thread.*workers = 0"),
+        ("import sqlite3; DB = sqlite3.connect(__file__ + '.db')", "reading and writing"),
         ("raise KeyError('oops')", "(?s)cannot import.*KeyError: 'oops'"),
     ],
 )

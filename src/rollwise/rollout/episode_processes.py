@@ -21,7 +21,7 @@ from rollwise.utils.watchdog import kill_tree
 from rollwise.utils.workers import START_SECONDS, Channel, Worker, pack
 
 MOST_PROCESSES = 1024
-BYTES_PER_PROCESS = 64 * 2**20  # an agent with an HTTP client adds about half of this
+BYTES_PER_PROCESS = 64 * 2**20  # a plain tool's takes 3 MB; this leaves room for an agent's
 MOST_DESCRIPTORS = 65536
 RETRY_SECONDS = 0.005
 _WHAT = "the episode's code"
@@ -101,11 +101,13 @@ class Processes:
         async with self._sending:
             while True:
                 try:
+                    if not self._server.is_alive:
+                        raise BrokenPipeError
                     socket.send_fds(self._control, [b"."], [end.fileno()])
                     return
                 except BlockingIOError:  # hundreds are waiting already
                     await asyncio.sleep(RETRY_SECONDS)
-                except BrokenPipeError:
+                except ConnectionError:  # the server has died
                     await self.close()
                     await self._start_server()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import copy
 import queue
 import sys
 import threading
@@ -61,7 +62,7 @@ class EpisodeThread:
         """Start on a request, and return the future of its response."""
         response: concurrent.futures.Future[Response] = concurrent.futures.Future()
         response.set_running_or_notify_cancel()
-        self._requests.put((request, response))
+        self._requests.put((copy.deepcopy(request), response))  # the code may change its row
         return asyncio.wrap_future(response)
 
     def interrupt(self) -> None:

@@ -15,6 +15,7 @@ import socket
 import sys
 import time
 from collections.abc import Awaitable, Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
@@ -30,6 +31,7 @@ from rollwise.utils.workers import Connection
 SWEEP_SECONDS = 0.1  # between looks for processes that have ended
 ADOPTS_ORPHANS = sys.platform == "linux"
 _PR_SET_CHILD_SUBREAPER = 36
+_libc = ctypes.CDLL(None)
 
 
 def serve(control_descriptor: int) -> None:
@@ -91,7 +93,8 @@ class _Children:
         if ended:  # a killed orphan ends too, so the next sweep finds what it started meanwhile
             for child in psutil.Process().children():
                 if child.pid not in self._kept:
-                    child.kill()
+                    with contextlib.suppress(psutil.Error):  # it may be another user's, by sudo
+                        child.kill()
         self._swept = time.monotonic()
 
 
@@ -107,14 +110,13 @@ def _adopt_orphans() -> None:
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-_libc = ctypes.CDLL(None)
-
-
 def _be_episode(code: EpisodeCode, inheritance: Inheritance, descriptor: int) -> NoReturn:
     """Answer one episode's requests, on the main thread, until the socket closes."""
     try:
         os.setpgid(0, 0)
         _adopt_orphans()  # so that the server gets them only once this episode is over
+        with contextlib.suppress(OSError):  # if memory runs out, Linux kills this before the run
+            Path("/proc/self/oom_score_adj").write_text("1000")
         inheritance.separate()
         connection, loop = Connection(descriptor), _Loop()
         instances = Instances(code, loop.wait)
@@ -124,7 +126,9 @@ def _be_episode(code: EpisodeCode, inheritance: Inheritance, descriptor: int) ->
             signal.signal(signal.SIGINT, loop.interrupt)
             response = instances.respond(request)
             signal.signal(signal.SIGINT, _ignore)
-            sys.stderr.flush()
+            if request.method == "close":
+                gc.collect()  # so that a temporary folder is removed, for example
+            inheritance.flush()
             connection.send(response)
             loop.run_until_readable(connection.socket)
         kill_tree(os.getpid())
@@ -147,26 +151,22 @@ class _Loop:
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._calls: asyncio.Queue[tuple[Awaitable[Any], asyncio.Future[Any]]] = asyncio.Queue()
-        self._is_waiting = False
+        self._result: asyncio.Future[Any] | None = None  # of the latest call
 
     def wait(self, work: Awaitable[Any]) -> Any:
         """Await `work`, and return its result."""
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
             self._task = self._loop.create_task(self._serve())
-        result = self._loop.create_future()
-        self._calls.put_nowait((work, result))
-        self._is_waiting = True
-        try:
-            return self._loop.run_until_complete(result)
-        finally:
-            self._is_waiting = False
+        self._result = self._loop.create_future()
+        self._calls.put_nowait((work, self._result))
+        return self._loop.run_until_complete(self._result)
 
     def interrupt(self, *_: object) -> None:
         """Stop the call under way, so that its `finally` blocks run."""
-        if not (self._loop and self._is_waiting) or asyncio.current_task(self._loop):
+        if not (self._loop and self._loop.is_running()) or asyncio.current_task(self._loop):
             raise KeyboardInterrupt  # it is a plain function, or an async one that never yields
-        self._loop.call_soon_threadsafe(self._task.cancel)
+        self._loop.call_soon_threadsafe(self._cancel)
 
     def run_until_readable(self, end: socket.socket) -> None:
         """Run the loop, if there is one, until the next request arrives."""
@@ -174,6 +174,10 @@ class _Loop:
             self._loop.add_reader(end, self._loop.stop)
             self._loop.run_forever()
             self._loop.remove_reader(end)
+
+    def _cancel(self) -> None:
+        if self._result and not self._result.done():
+            self._task.cancel()
 
     async def _serve(self) -> None:
         while True:

@@ -8,7 +8,6 @@ async with Host(config) as host:
 
 import asyncio
 import contextlib
-import copy
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import Any, Self
 
@@ -121,8 +120,8 @@ class Host:
             async with self._turn:  # two groups that each had half their places would both wait
                 await self._wait_for_room(samples)
                 for _ in range(samples):
-                    worker, own_row = await self._workers.open(), copy.deepcopy(row)
-                    episodes.append(HostedEpisode(worker, own_row, tools, timeout, self._make_room))
+                    worker = await self._workers.open()
+                    episodes.append(HostedEpisode(worker, row, tools, timeout, self._make_room))
                     self._open_episodes += 1
                 self._most_open = max(self._most_open, self._open_episodes)
             yield episodes

@@ -2,11 +2,14 @@
 
 import contextlib
 import fcntl
+import gc
+import io
 import os
 import stat
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -24,18 +27,22 @@ class Inheritance:
 
     def __init__(self) -> None:
         self._own = _descriptors()
-        self._files: list[tuple[int, Path]] = []  # that the user's code has open for reading
+        self._read: list[tuple[int, Path]] = []  # the files that the code has open for reading
+        self._written: list[Any] = []  # and its file objects that hold back what is written
 
     def check(self) -> None:
         """Refuse code whose import left something that does not survive a fork, or is shared."""
-        if left := self._left_over():
+        if left := self._note_files() or self._left_over():
             raise RollwiseError(
                 f"importing the episode's code {left}, which the episodes' processes cannot "
                 f"share. {REMEDY}"
             )
-        for file in psutil.Process().open_files():
-            if fcntl.fcntl(file.fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
-                self._files.append((file.fd, Path(file.path)))
+
+    def flush(self) -> None:
+        """Write out what the import's files hold back, which would be lost with the process."""
+        for file in self._written:
+            with contextlib.suppress(OSError, ValueError):  # it may have been closed
+                file.flush()
 
     def separate(self) -> None:
         """Give a new episode its own random numbers, and its own place in each open file."""
@@ -43,10 +50,25 @@ class Inheritance:
             numpy_random.seed(int.from_bytes(os.urandom(4)))
         if torch := sys.modules.get("torch"):
             torch.default_generator.seed()
-        for descriptor, path in self._files:
+        for descriptor, path in self._read:
             with contextlib.suppress(OSError), path.open("rb", buffering=0) as own:
                 own.seek(os.lseek(descriptor, 0, os.SEEK_CUR))
                 os.dup2(own.fileno(), descriptor, inheritable=False)
+
+    def _note_files(self) -> str | None:
+        """Find the open files. Return the fault, if one is shared as a database would be."""
+        buffered = (io.TextIOWrapper, io.BufferedWriter)
+        self._written = [item for item in gc.get_objects() if type(item) in buffered]
+        self.flush()  # or each episode would write it again
+        for file in psutil.Process().open_files():
+            if file.fd in self._own or os.path.sameopenfile(file.fd, 2):
+                continue
+            access = fcntl.fcntl(file.fd, fcntl.F_GETFL) & os.O_ACCMODE
+            if access == os.O_RDWR:
+                return f"opened {file.path} for reading and writing"
+            if access == os.O_RDONLY:
+                self._read.append((file.fd, Path(file.path)))
+        return None
 
     def _left_over(self) -> str | None:
         torch = sys.modules.get("torch")

@@ -1,5 +1,6 @@
 """The tools that a model may call: their JSON schemas, and the checking of a call's arguments."""
 
+import functools
 import inspect
 import json
 import typing
@@ -7,7 +8,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jsonschema
 import pydantic
+import referencing.exceptions
 
 from rollwise.errors import RollwiseError
 from rollwise.utils import user_code
@@ -66,35 +69,25 @@ def schema_tool(entry: Mapping[str, Any]) -> SchemaTool:
     if not given:
         return SchemaTool(None, handler)
     schema = {"type": "function", "function": given}
-    check_schema(schema)
-    return SchemaTool(schema, handler)
-
-
-def check_schema(schema: Schema) -> None:
-    """Refuse a tool's schema if it has no name, or if its parameters are no JSON schema."""
-    import jsonschema  # only here, since it takes a while and few runs need it
-
-    function = schema["function"]
-    if not isinstance(function.get("name"), str):
-        raise RollwiseError("a tool's JSON schema needs a name")
+    if not isinstance(given.get("name"), str):
+        raise RollwiseError("a JSON schema in episode.tools needs a name")
     try:
-        jsonschema.Draft202012Validator.check_schema(function.get("parameters", {}))
+        _validator(schema)
     except jsonschema.SchemaError as error:
         raise RollwiseError(
-            f"the parameters of the tool {function['name']} are not a JSON schema: "
+            f"the parameters of the tool {given['name']} are not a JSON schema: "
             f"{error.message:.200}"
         ) from None
+    return SchemaTool(schema, handler)
 
 
 def check_arguments(schema: Schema, arguments: Mapping[str, Any]) -> None:
     """Raise an error for the model if the arguments of its call do not fit the JSON schema."""
-    import jsonschema
-    import referencing
-
-    # With an empty registry, a `$ref` in a row's schema is never fetched from the network.
-    parameters = schema["function"].get("parameters", {})
-    validator = jsonschema.Draft202012Validator(parameters, registry=referencing.Registry())
-    if error := jsonschema.exceptions.best_match(validator.iter_errors(arguments)):
+    try:
+        error = jsonschema.exceptions.best_match(_validator(schema).iter_errors(arguments))
+    except (jsonschema.SchemaError, referencing.exceptions.Unresolvable):
+        return  # many data sets have a notation of their own, which only the handler knows
+    if error:
         place = ".".join(map(str, error.absolute_path))
         raise RollwiseError(f"{place}: {error.message}" if place else error.message)
 
@@ -119,6 +112,18 @@ def error_text(error: BaseException) -> str:
     if isinstance(error, Exception):
         return f"error: {type(error).__name__}: {error}"
     return f"error: the call raised {error!r}"
+
+
+def _validator(schema: Schema) -> Any:
+    return _validator_of(json.dumps(schema["function"].get("parameters", {})))
+
+
+@functools.lru_cache(maxsize=1024)  # checking a schema takes far longer than checking a call
+def _validator_of(text: str) -> Any:
+    parameters = json.loads(text)
+    jsonschema.Draft202012Validator.check_schema(parameters)
+    # With an empty registry, a `$ref` in a row's schema is never fetched from the network.
+    return jsonschema.Draft202012Validator(parameters, registry=referencing.Registry())
 
 
 def _takes_name_and_arguments(handler: Callable[..., Any]) -> bool:
