@@ -288,7 +288,8 @@ def test_tools_answer_calls_and_the_environment_other_turns():
 def test_a_row_can_choose_its_tools():
     listed = [{"type": "function", "function": {"name": "subtract", "parameters": {}}}]
     turns = [f"{ADD}<|end|>", f"{ADD.replace('add', 'subtract')}<|end|>", "1<|end|>"]
-    group, engine = play(turns, columns={"tools": listed}, tools=[add, subtract])
+    settings = {"episode.tools": [add, subtract], "data.shown_columns": ["tools"]}
+    group, engine = scripted.play(turns, TOKENIZER, settings, columns={"tools": listed})
     assert '"add"' not in engine.contexts[0]
     first, second = (m["content"] for m in group.samples[0].messages[1::2])
     assert (first.startswith("error: no tool is named 'add'"), second) == (True, "1")

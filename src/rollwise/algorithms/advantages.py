@@ -68,6 +68,7 @@ class Estimator:
 
     def __init__(self, config: Config) -> None:
         self._algorithm, self._max_tokens = config.algorithm, config.rollout.max_tokens
+        self._is_agent = bool(config.episode.agent)  # whose limit counts only what the model writes
         named = config.algorithm.advantage
         self._own = None if named in ADVANTAGES else user_code.find(named)
 
@@ -91,6 +92,8 @@ class Estimator:
         limit = sample.sampling.max_tokens if sample.sampling else self._max_tokens
         prompt = group.prompt.token_ids
         length = sample.tree(prompt).longest() - len(prompt)  # the limit is on each sequence
+        if self._is_agent:
+            length = sample.own_tokens
         return sample.reward + length_penalty(length, limit, share)
 
     def _built_in(self, rewards: Sequence[Rewards]) -> list[float]:

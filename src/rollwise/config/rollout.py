@@ -55,7 +55,7 @@ class RolloutConfig(Section):
     samples: int = Field(default=8, ge=1)
     """The number of responses to each prompt, which is GRPO's group size."""
     max_tokens: int = Field(default=1024, ge=1)
-    """The token limit of a response, with all turns and tool results. 8192 for thinking models."""
+    """A response's token limit, with all turns and results. 8192 for thinking or an agent."""
     temperature: float = Field(default=1.0, gt=0)
     """The sampling temperature."""
     top_k: int = Field(default=0, ge=0)

@@ -119,8 +119,10 @@ class Config(Section):
     def check_for_training(self) -> None:
         """Raise if something is missing that `rollwise train` needs and other commands do not."""
         algorithm, rollout = self.algorithm, self.rollout
-        compares = self.is_rewarded and (algorithm.needs_groups or algorithm.resample)
         modes = {t.chosen_mode for key, t in self.active_teachers().items() if key != "reference"}
+        only_distils = self.episode.agent and modes and not self.reward  # it may return no reward
+        is_rewarded = self.is_rewarded and not only_distils
+        compares = is_rewarded and (algorithm.needs_groups or algorithm.resample)
         faults = {
             "data.train is required": not self.data.train,
             "reward is required, unless there is a teacher": not (self.is_rewarded or modes),

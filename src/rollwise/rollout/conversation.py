@@ -85,7 +85,7 @@ class Conversation:
             history, new = messages[:known], messages[known:]
             added = model.chat.following(history, new, frame, ids[-1], model.eos_ids)
         else:
-            ids, added = [], model.chat.conversation(self._defused(messages), frame)
+            ids, added = [], model.chat.conversation(messages, frame)
         ids += [min(token, model.known_ids - 1) for token in added]
         return Context(messages, frame, ids, model.parser.opened(ids), keys[-1])
 
@@ -152,17 +152,6 @@ class Conversation:
             for place, message in enumerate(messages)
         ]
         return set(map(int, _MARKS.findall(self._model.chat.conversation_text(marked, frame))))
-
-    def _defused(self, messages: Messages) -> Messages:
-        """Keep control tokens out of what answers the model, as `Chat.following` does."""
-        defused, has_replied = [], False
-        for message in messages:
-            if message["role"] == "assistant":
-                has_replied = True
-            elif has_replied or message["role"] == "tool":
-                message = message | {"content": self._model.chat.defused(message["content"])}
-            defused.append(message)
-        return defused
 
 
 class _Transcript:

@@ -8,7 +8,10 @@ const asText = (value) => (typeof value === "string" ? value : JSON.stringify(va
 // A prompt or a response, which is text or a list of messages, as a list of {role, text}.
 function messagesOf(content) {
   if (!Array.isArray(content)) return [{ text: asText(content) }];
-  return content.map((message) => ({ role: asText(message.role), text: asText(message.content ?? message.tool_calls) }));
+  return content.map((message) => ({
+    role: asText(message.role) + (message.new_branch ? " (new branch)" : ""),
+    text: asText(message.content || message.tool_calls),
+  }));
 }
 
 const textsOf = (content) => messagesOf(content).map((message) => message.text);
@@ -43,11 +46,13 @@ function tinted(sample) {
 function sampleCard(sample, pattern) {
   const parts = Object.entries(sample.rewards ?? {}).map(([name, value]) => `${name} ${figure(value)}`);
   const facts = [`reward ${figure(sample.reward)}`, ...parts, `advantage ${figure(sample.advantage)}`];
-  if (sample.finish !== "stop") facts.push(`cut off (${sample.finish})`);
+  const hasFailed = sample.finish === "error";
+  if (sample.finish !== "stop" && !hasFailed) facts.push(`cut off (${sample.finish})`);
   const verdict = sample.advantage > 0 ? "better" : sample.advantage < 0 ? "worse" : "";
   const body = sample.tokens && !pattern ? tinted(sample) : conversation(sample.turns ?? sample.response, pattern);
   const card = element("div", `card sample ${verdict}`, element("div", "dim", facts.join(" · ")), body);
-  if (sample.failure) card.append(element("div", "dim", "the reward failed"), marked(asText(sample.failure), pattern));
+  const failed = hasFailed ? "the episode failed" : "the reward failed";
+  if (sample.failure) card.append(element("div", "dim", failed), marked(asText(sample.failure), pattern));
   return card;
 }
 
