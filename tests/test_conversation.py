@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import real_templates
 import scripted
 import tiny
 from rollwise import RollwiseError
@@ -18,6 +19,7 @@ from rollwise.records import Sample, SamplingParams
 from rollwise.rollout.conversation import ChatModel, Conversation
 from rollwise.rollout.replies import ReplyParser
 from scripted import CHATML, byte_tokenizer
+from test_tool_calls import USER, call, tool, written
 
 # As Qwen3's, it shows reasoning only after the last message of the user.
 THINKING = (
@@ -45,8 +47,10 @@ def result(message):
 class Client:
     """Asks a conversation directly, as the endpoint does."""
 
-    def __init__(self, script, keep_reasoning=False, tokenizer=TOKENIZER):
-        chat, eos_ids = Chat(tokenizer, tiny.config().data), {tokenizer.eos_token_id}
+    def __init__(self, script, keep_reasoning=False, speaker=None):
+        chat = speaker.chat if speaker else Chat(TOKENIZER, tiny.config().data)
+        tokenizer = chat.tokenizer
+        eos_ids = speaker.eos_ids if speaker else {tokenizer.eos_token_id}
         row = Row("", "Add.", {})
         (self.prompt,) = chat.render([row])
         self.frame = lambda tools: chat.agent_frame(row, tools)
@@ -63,9 +67,9 @@ class Client:
 
 
 def respaced(message):
-    (call,) = message["tool_calls"]
-    arguments = json.dumps(json.loads(call["function"]["arguments"]), indent=1, sort_keys=True)
-    return message | {"tool_calls": [call | {"function": {"name": "add", "arguments": arguments}}]}
+    (made,) = message["tool_calls"]
+    arguments = json.dumps(json.loads(made["function"]["arguments"]), indent=1, sort_keys=True)
+    return message | {"tool_calls": [made | {"function": {"name": "add", "arguments": arguments}}]}
 
 
 @pytest.mark.parametrize(
@@ -120,6 +124,34 @@ def test_reasoning_is_read_again_where_it_would_be_when_served(
     context = client.engine.contexts[1]
     assert ("Hm." in context, ADD in context) == (is_read, is_read)
     assert len(client.sample.sequences(client.prompt.token_ids)) == 2 - is_read
+
+
+@pytest.mark.parametrize("is_echoed", [True, False])
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3_5_think", "nemotron_3_nano", "glm4_7", "gemma4_v10", "gptoss"]
+)
+def test_published_templates_decide_which_reasoning_is_read(name, is_echoed):
+    speaker, tools = real_templates.model(name, enable_thinking=True), [tool("add")]
+    thoughts, script = [f"Thought {number}." for number in range(5)], []
+    for number, thought in enumerate(thoughts):
+        turn = {"role": "assistant", "reasoning_content": thought, "thinking": thought}
+        is_call = number in (0, 1, 3)
+        turn |= {"content": "", "tool_calls": [call("add", {})]} if is_call else {"content": "3"}
+        script.append(speaker.tokenizer.decode(written(speaker, turn, tools)[0]))
+    client, messages, forks = Client(script, speaker=speaker), [USER], 0
+    in_episode = set()
+    for thought, said in zip(thoughts, script, strict=True):
+        served = speaker.chat.conversation_text(from_openai("", messages), speaker.frame(tools))
+        shown = {earlier for earlier in thoughts if earlier in served}
+        forks += shown != in_episode
+        in_episode = shown | ({thought} if thought in said else set())
+        message = client.ask(messages, tools)
+        assert {earlier for earlier in thoughts if earlier in client.engine.contexts[-1]} == shown
+        if not is_echoed:
+            message.pop("reasoning_content", None)
+        messages += [message, result(message) if "tool_calls" in message else user("More.")]
+    assert 0 < forks == len(client.sample.sequences(client.prompt.token_ids)) - 1
+    assert forks < 4 if is_echoed else not shown
 
 
 def test_other_tools_or_an_edited_reply_are_rendered_afresh():
