@@ -187,11 +187,6 @@ class Sample:
         """Return the ids of every sequence from a root to a leaf. Without forks there is one."""
         return [self.path(prompt_ids, leaf) for leaf in self.tree(prompt_ids).leaves()]
 
-    def shared_length(self, prompt_ids: Sequence[int], context_ids: Sequence[int]) -> int:
-        """Return how many of the context's first ids the episode already has, in that order."""
-        tree = self.tree(prompt_ids)
-        return tree.length_to(tree.match([*prompt_ids, *self.token_ids], list(context_ids)))
-
     def add_turn(
         self, prompt_ids: Sequence[int], context_ids: Sequence[int], turn: "Sample"
     ) -> None:

@@ -25,10 +25,10 @@ def of_groups(groups: Sequence[Group]) -> Metrics:
     if len(parts := sorted({name for sample in samples for name in sample.rewards})) > 1:
         metrics |= {f"reward/{n}": _mean([s.rewards.get(n) for s in samples]) for n in parts}
     if any(sample.counts.get("turns") for sample in samples):
-        names = ("turns", "tool_calls", "tool_errors", "tool_s", "prefill_tokens")
+        names = ("turns", "tool_calls", "tool_errors", "tool_s")
         metrics |= {name: statistics.fmean(s.counts[name] for s in samples) for name in names}
         lengths = (len(g.prompt.token_ids) + len(s.token_ids) for g in groups for s in g.samples)
-        metrics["episode_tokens"] = statistics.fmean(lengths)
+        metrics["episode_tokens"] = sum(lengths)
         metrics["forks"] = statistics.fmean(len(sample.forks) for sample in samples)
         metrics["episode_failures"] = sum(sample.finish == "error" for sample in samples)
     return metrics

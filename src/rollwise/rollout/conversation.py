@@ -89,11 +89,6 @@ class Conversation:
         ids += [min(token, model.known_ids - 1) for token in added]
         return Context(messages, frame, ids, model.parser.opened(ids), keys[-1])
 
-    def new_tokens(self, context: Context) -> int:
-        """Return the number of the context's tokens that the episode does not have yet."""
-        ids = context.token_ids
-        return len(ids) - self.sample.shared_length(self._prompt.token_ids, ids)
-
     async def reply(
         self, context: Context, max_tokens: int, stop: Sequence[str] = (), count: int = 1
     ) -> list[tuple[Reply, Sample]]:

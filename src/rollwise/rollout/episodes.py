@@ -151,7 +151,7 @@ class EpisodeRunner:
                 return not is_cut_off  # many environments are meant to last for max_turns
             messages = [*context.messages, as_history(reply), *answers]
             context = conversation.context(messages, context.frame)
-            room = max_tokens - len(sample.token_ids) - conversation.new_tokens(context)
+            room = max_tokens - (len(context.token_ids) - len(prompt.token_ids))
             if room < 1:
                 sample.finish = "length"
                 return False
