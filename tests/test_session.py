@@ -27,7 +27,6 @@ from rollwise import RollwiseError, Sample, cli
 from rollwise.config import from_dotted
 from rollwise.data.order import prompt_index
 from rollwise.learner.objective import Objective
-from rollwise.rollout.tool_calls import Call
 from vllm_cpu import serve_command
 
 ROWS = [{"prompt": f"w{10 + i} w{20 + i} w{30 + i}", "answer": "w50"} for i in range(4)]
@@ -260,15 +259,16 @@ def test_an_environment_answers_and_rewards(tiny_model):
         assert not all(sample.loss_mask)
 
 
-def test_a_tool_is_called(tiny_model, monkeypatch):
+def test_a_tool_is_called(tiny_model):
     def look_up(word: str) -> str:
         return " w77 "
 
     # A random model writes no JSON, so each of its turns is read as a call.
-    calls = [Call("look_up", {"word": "a"})]
-    monkeypatch.setattr("rollwise.rollout.environments.find_calls", lambda _: calls)
+    def parse(text):
+        return {"tool_calls": [{"name": "look_up", "arguments": {"word": "a"}}]}
+
     settings = {"episode.tools": [look_up], "episode.max_turns": 2, "data.max_prompt_tokens": 300}
-    with tiny.session(tiny_model, settings) as session:
+    with tiny.session(tiny_model, settings | {"episode.parser": parse}) as session:
         groups = session.sample(ROWS[:1], max_tokens=60, stop=["w1", "w2"])
         assert session.forward_backward(with_advantages(groups))["logprob_gap"] < 1e-4
     for sample in samples_of(groups):
