@@ -270,7 +270,9 @@ def test_a_tool_is_called(tiny_model):
     settings = {"episode.tools": [look_up], "episode.max_turns": 2, "data.max_prompt_tokens": 300}
     with tiny.session(tiny_model, settings | {"episode.parser": parse}) as session:
         groups = session.sample(ROWS[:1], max_tokens=60, stop=["w1", "w2"])
-        assert session.forward_backward(with_advantages(groups))["logprob_gap"] < 1e-4
+        for sample in samples_of(groups):
+            sample.advantage = 1.0
+        assert session.forward_backward(groups)["logprob_gap"] < 1e-4
     for sample in samples_of(groups):
         assert sample.messages[1]["content"] == " w77 "
         assert 77 in np.array(sample.token_ids)[~np.array(sample.loss_mask)]
