@@ -53,12 +53,10 @@ def price(item: str, count: int) -> str:
 def test_an_episode_runs_a_call_in_the_models_own_format(name):
     speaker = model(name)
     turn = CALLING | {"tool_calls": [call("price", {"item": "07", "count": 2})]}
-    ids, opened = written(speaker, turn, TOOLS)
+    ids, _ = written(speaker, turn, TOOLS)
     said = speaker.tokenizer.decode(ids) + "<|observation|>" * name.startswith("glm")
     tokenizer = copy.deepcopy(speaker.tokenizer)
     tokenizer.eos_token = speaker.tokenizer.decode(speaker.encode(said)[-1:])
-    if not opened and speaker.served([USER], TOOLS).rstrip().endswith("<think>"):
-        said = "</think>" + said.removeprefix("</think>")
     settings = {"episode.tools": [price], "data.max_prompt_tokens": 5000}
     group, engine = scripted.play([said, "Done."], tokenizer, settings)
     assert group.samples[0].counts["tool_errors"] == 0

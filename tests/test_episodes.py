@@ -7,14 +7,11 @@ import threading
 from typing import Literal
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import naive
 import scripted
 import tiny
 from rollwise import RollwiseError
-from rollwise.rollout.tool_calls import Call, find_calls
 from scripted import CHATML, byte_tokenizer
 
 NO_TOOLS = CHATML.partition("{% endif %}")[2]
@@ -153,30 +150,6 @@ def test_turns_time_and_tokens_are_bounded():
     assert play([call("fail", hang=True)], timeout=0.2)[0].finish == "time"
     sample, _ = play([f"{ADD}<|end|>"], max_tokens=len(ADD) + 5)
     assert (sample.finish, all(sample.loss_mask)) == ("length", True)
-
-
-@pytest.mark.parametrize(
-    ("text", "calls"),
-    [
-        ("Nothing.", []),
-        ('{"name": "Ada"}', []),
-        (f"<think>{ADD}</think>No.", []),
-        (f"So {ADD}\n{ADD}", [Call("add", {"a": 2, "b": "3"})] * 2),
-        ('{"name": "f", "parameters": {"x": 1}}', [Call("f", {"x": 1})]),
-        ('[{"name": "f", "arguments": "{\\"x\\": 1}"}]', [Call("f", {"x": 1})]),
-        ("<tool_call>" + "[" * 100_000, [Call(None)]),
-    ],
-    ids=lambda value: str(value)[:20],
-)
-def test_calls_are_found(text, calls):
-    assert find_calls(text) == calls
-
-
-@given(
-    st.lists(st.sampled_from(["<tool_call>", "</tool_call>", "<function=f>", '{"name":', "[", "1"]))
-)
-def test_any_text_parses(pieces):
-    assert all(isinstance(call.arguments, dict) for call in find_calls("".join(pieces)))
 
 
 class Echo:

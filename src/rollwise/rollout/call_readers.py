@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from rollwise.data.messages import reasoning_of
-from rollwise.rollout.call_arguments import typed
 from rollwise.rollout.call_formats import HARMONY, Format, json_call, json_calls
 from rollwise.rollout.call_syntax import Cursor
-from rollwise.rollout.tool_calls import Call
+from rollwise.rollout.tool_calls import Call, typed
 from rollwise.utils.reasoning import ANY_TAG, HARMONY_TOKENS, TAGS, ResponseDecoder, split
 
 Tools = Sequence[dict[str, Any]]

@@ -1,15 +1,22 @@
-"""Finding tool calls in what a model wrote, in the formats that chat templates teach."""
+"""A tool call, and the types that its tool's JSON schema gives its arguments."""
 
 import json
-import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rollwise.utils.reasoning import split
+from rollwise.data.columns import is_too_deep
+from rollwise.rollout.call_syntax import Cursor
 
-_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
-_FUNCTION = re.compile(r"\s*<function=([^<>]*)>")
-_PARAMETER = re.compile(r"<parameter=([^<>]*)>\n?(.*?)\n?(?:</parameter>|\Z)", re.DOTALL)
+_JSON_TYPES: dict[type, set[str]] = {
+    type(None): {"null"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    str: {"string"},
+    list: {"array"},
+    dict: {"object"},
+}
 
 
 @dataclass(frozen=True)
@@ -18,41 +25,74 @@ class Call:
 
     name: str | None  # None if the call cannot be read
     arguments: dict[str, Any] = field(default_factory=dict)
-    untyped: bool = False  # about to go: `ReplyParser` types the arguments by the tool's schema
     id: str = ""
     error: str = ""  # why the call cannot be read, in words for the model
+    untyped: bool = False  # every argument is still text, whatever it stands for
 
 
-def find_calls(text: str) -> list[Call]:
-    """Return the calls that a turn makes after its reasoning.
-
-    They are tagged JSON (Hermes, Qwen), tagged XML (Qwen3-Coder), or nothing but JSON (Llama).
-    """
-    text = split(text).final
-    if blocks := _TAGGED.findall(text):
-        return [_from_xml(block) or _from_json(parse_json(block)) for block in blocks]
-    whole = parse_json(text)
-    calls = [_from_json(item) for item in (whole if isinstance(whole, list) else [whole])]
-    return calls if all(call.name for call in calls) else []
-
-
-def parse_json(text: str, otherwise: Any = None) -> Any:
-    """Return the value that `text` spells in JSON, or `otherwise` if it spells none."""
+def typed(call: Call, tools: Sequence[dict[str, Any]]) -> Call:
+    """Return the call with typed arguments. Raise ValueError if JSON cannot hold them."""
+    functions = (_part(tool, "function") for tool in tools)
+    function = next((f for f in functions if f.get("name") == call.name), {})
+    parameters = _part(function, "parameters")
+    arguments = dict(call.arguments)
+    for key, value in call.arguments.items():
+        if isinstance(value, str):
+            allowed = _allowed_types(_part(parameters, "properties").get(key), parameters)
+            arguments[key] = _converted(value, allowed, call.untyped)
+    if is_too_deep(arguments):
+        raise ValueError("the arguments are nested too deeply")
     try:
-        return json.loads(text)
+        json.dumps([call.name, arguments], ensure_ascii=False, allow_nan=False).encode()
+    except (TypeError, ValueError):
+        raise ValueError("an argument is not valid in JSON") from None
+    return replace(call, arguments=arguments, untyped=False)
+
+
+def _converted(text: str, allowed: set[str], untyped: bool) -> Any:
+    """Return the value that `text` spells if the schema takes its type, and otherwise the text."""
+    if not untyped and (not allowed or "string" in allowed):
+        return text  # the model has quoted it, and nothing speaks against that
+    cursor = Cursor(text)
+    try:
+        value = cursor.literal()
     except (ValueError, RecursionError):
-        return otherwise
+        return text
+    if not cursor.at_end() or isinstance(value, str):
+        return text
+    return value if not allowed or allowed & _JSON_TYPES[type(value)] else text
 
 
-def _from_xml(block: str) -> Call | None:
-    function = _FUNCTION.match(block)
-    return Call(function[1], dict(_PARAMETER.findall(block)), untyped=True) if function else None
+def _allowed_types(schema: Any, root: dict[str, Any]) -> set[str]:
+    """Return the JSON types that a schema names, through its unions and references."""
+    allowed: set[str] = set()
+    waiting, seen = [schema], set()
+    while waiting:
+        schema = waiting.pop()
+        if not isinstance(schema, dict) or id(schema) in seen:
+            continue
+        seen.add(id(schema))
+        allowed.update(name for name in _listed(schema, "type") if isinstance(name, str))
+        if schema.get("nullable"):
+            allowed.add("null")
+        for value in [*_listed(schema, "enum"), *([schema["const"]] if "const" in schema else [])]:
+            allowed |= _JSON_TYPES.get(type(value), set())
+        for key in ("anyOf", "oneOf", "allOf"):
+            waiting += _listed(schema, key)
+        if isinstance(reference := schema.get("$ref"), str):
+            target = root
+            for key in reference.split("/")[1:]:
+                target = _part(target, key)
+            waiting.append(target)
+    return allowed
 
 
-def _from_json(item: Any) -> Call:
-    match item:
-        case {"name": str(name), "arguments": given} | {"name": str(name), "parameters": given}:
-            arguments = parse_json(given) if isinstance(given, str) else given
-            if isinstance(arguments, dict):
-                return Call(name, arguments)
-    return Call(None)
+def _part(schema: dict[str, Any], key: str) -> dict[str, Any]:
+    """Return an object inside a schema. An agent may have sent anything in its place."""
+    part = schema.get(key)
+    return part if isinstance(part, dict) else {}
+
+
+def _listed(schema: dict[str, Any], key: str) -> list[Any]:
+    value = schema.get(key, [])
+    return value if isinstance(value, list) else [value]
