@@ -55,6 +55,8 @@ def test_an_episode_runs_a_call_in_the_models_own_format(name):
     turn = CALLING | {"tool_calls": [call("price", {"item": "07", "count": 2})]}
     ids, _ = written(speaker, turn, TOOLS)
     said = speaker.tokenizer.decode(ids) + "<|observation|>" * name.startswith("glm")
+    if name.startswith("lfm2"):  # its prompt opens reasoning, which the rendered turn leaves out
+        said = "</think>" + said
     tokenizer = copy.deepcopy(speaker.tokenizer)
     tokenizer.eos_token = speaker.tokenizer.decode(speaker.encode(said)[-1:])
     settings = {"episode.tools": [price], "data.max_prompt_tokens": 5000}

@@ -80,13 +80,13 @@ def call(name, **arguments):
         (call("mul"), "error: no tool is named 'mul'"),
         (call("fail", hang=False), "error: ValueError: no"),
         ("<tool_call>{oops</tool_call>", "error: the call cannot be read"),
-        (call("echo", text="a" * 90), "a" * 80),
+        (call("echo", text="a" * 160), "a" * 150),
     ],
 )
 def test_the_model_is_told_what_came_of_a_call(turn, result):
-    sample, _ = play([turn, "Done.<|end|>"], max_result_characters=80)
+    sample, _ = play([turn, "Done.<|end|>"], max_result_characters=150)
     assert sample.messages[1]["content"].startswith(result)
-    assert len(sample.messages[1]["content"]) <= 80
+    assert len(sample.messages[1]["content"]) <= 150
     assert sample.counts["tool_errors"] == result.startswith("error")
 
 

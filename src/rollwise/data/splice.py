@@ -6,6 +6,7 @@ from typing import Any
 from rollwise.data.templates import RESULT_OPENERS, calling
 from rollwise.data.tool_dialect import ToolDialect
 from rollwise.records import Messages
+from rollwise.utils.token_tree import common_prefix
 
 
 def stand_in(
@@ -43,7 +44,7 @@ def after_turn(
         if written == last or _replaces(tokenizer, last, ended[end], continued[end:]):
             return continued[end + 1 :]
         return continued[end:]
-    start = len(ended) - shared_length(ended[::-1], closing[::-1])
+    start = len(ended) - common_prefix(ended[::-1], closing[::-1])
     start = start if end is None else min(start, end)
     while start and not tokenizer.decode(ended[start - 1 : start]).strip():
         start -= 1  # the space after a call is the template's
@@ -51,12 +52,6 @@ def after_turn(
     # GLM ends a turn by opening the next, and a stop string may be a token of the template.
     is_written = rest[:1] == [last] and (last in eos_ids or _is_added(tokenizer, last))
     return rest[1:] if is_written else rest
-
-
-def shared_length(first: list[int], second: list[int]) -> int:
-    """Return how many ids two lists begin with alike."""
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((place for place, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def _replaces(tokenizer: Any, sampled: int, final: int, following: list[int]) -> bool:
