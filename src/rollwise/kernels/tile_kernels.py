@@ -147,11 +147,17 @@ def over_keys(
     # same pipelined loop, so a prompt with its responses needs no second round. Code that is
     # hoisted out of the rounds (LICM) would take registers from that loop.
     link = tl.program_id(1)
+    if WINDOW > 0:  # keys that not even the first query sees are skipped
+        oldest = tl.load(places + first) - (WINDOW - 1)
+        start = tl.maximum(start, first - (WINDOW - 1))
     own_steps = tl.cdiv(tl.minimum(first + BLOCK, end) - start, STEP)
     for turn in tl.range(tl.maximum(tl.load(tile + 6), 1), disable_licm=True):
         linked = tiles + link * TILE_FIELDS
         range_start, range_end = tl.load(linked + 3), tl.load(linked + 4)
         link = tl.load(linked + 7)
+        if WINDOW > 0:
+            unseen = tl.maximum(oldest - tl.load(places + range_start), 0)
+            range_start = tl.minimum(range_start + unseen, range_end)
         range_steps = tl.cdiv(range_end - range_start, STEP)
         for step in range(range_steps + tl.where(turn == 0, own_steps, 0)):
             in_range = step < range_steps
@@ -195,6 +201,7 @@ def over_queries(
     grad_v_ptr: tl.tensor,
     tiles: tl.tensor,
     places: tl.tensor,
+    SPLITS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -205,23 +212,30 @@ def over_queries(
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """Compute the gradients of a block of keys and values, summed over their readers."""
-    kv_head, tile = tl.program_id(0), tiles + tl.program_id(1) * TILE_FIELDS
+    """Compute the gradients of a block of keys and values, summed over their readers.
+
+    The query heads that share a KV head are divided among SPLITS programs, so the gradients are
+    partial sums, [tokens, KV_HEADS, SPLITS, DIM].
+    """
+    part, tile = tl.program_id(0), tiles + tl.program_id(1) * TILE_FIELDS
     first = tl.load(tile) + tl.program_id(2) * BLOCK
     end, readers_end = tl.load(tile + 2), tl.load(tile + 5)
     if first >= end:
         return
+    if WINDOW > 0:  # if the window passes these keys within their segment, nothing later sees them
+        passed = first + BLOCK + WINDOW - 1
+        readers_end = tl.where(passed <= end, passed, readers_end)
     keys = first + tl.arange(0, BLOCK)
-    kv_rows, live = keys * KV_HEADS + kv_head, keys < end
+    kv_rows, live = keys * KV_HEADS + part // SPLITS, keys < end
     k = load_rows(k_ptr, kv_rows, live, DIM, WIDTH)
     v = load_rows(v_ptr, kv_rows, live, DIM, WIDTH)
     grad_k = tl.zeros([BLOCK, WIDTH], tl.float32)
     grad_v = tl.zeros([BLOCK, WIDTH], tl.float32)
 
-    SHARING: tl.constexpr = HEADS // KV_HEADS
+    SHARING: tl.constexpr = HEADS // KV_HEADS // SPLITS
     for step in range(tl.cdiv(readers_end - first, STEP) * SHARING):
         queries = first + step // SHARING * STEP + tl.arange(0, STEP)
-        rows = queries * HEADS + kv_head * SHARING + step % SHARING
+        rows = queries * HEADS + part * SHARING + step % SHARING
         valid = queries < readers_end
         q = load_rows(q_ptr, rows, valid, DIM, WIDTH)
         grad_out = load_rows(grad_out_ptr, rows, valid, DIM, WIDTH)
@@ -237,5 +251,6 @@ def over_queries(
         grad = _score_gradient(scores, weights * (grad_weights - delta[None, :]), SOFTCAP)
         grad_k = tl.dot(grad.to(q.dtype), q, grad_k, input_precision="ieee")
 
-    store_rows(grad_k_ptr, kv_rows, live, grad_k * SCALE, DIM, WIDTH)
-    store_rows(grad_v_ptr, kv_rows, live, grad_v, DIM, WIDTH)
+    targets = keys * (KV_HEADS * SPLITS) + part
+    store_rows(grad_k_ptr, targets, live, grad_k * SCALE, DIM, WIDTH)
+    store_rows(grad_v_ptr, targets, live, grad_v, DIM, WIDTH)

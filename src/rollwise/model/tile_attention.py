@@ -46,6 +46,8 @@ TUNED = {
 SMALL = Blocks(32, 32, 4, 1)
 SMALLEST = Blocks(16, 16, 4, 1)  # for heads wider than 256
 LARGE_SHARED_MEMORY = 160_000
+# For each block of keys in the backward pass. With fewer, a prompt's run long after the others.
+KEY_PROGRAMS = 8
 
 
 class TileLayout:
@@ -221,9 +223,24 @@ def _backward(
     _launch(
         tile_kernels.over_keys, tuning.grad_queries, query.shape[1], tensors, scoring, BACKWARD=True
     )
-    tensors = (query, key, value, lse, grad_out, delta, grad_key, grad_value, tiles, places)
-    _launch(tile_kernels.over_queries, tuning.grad_keys, key.shape[1], tensors, scoring)
+    tokens, kv_heads, dim = key.shape
+    splits = _head_splits(query.shape[1], kv_heads)
+    parts: tuple[Tensor, ...] = (grad_key, grad_value)
+    if splits > 1:
+        parts = key.new_empty(2, tokens, kv_heads, splits, dim).unbind()
+    tensors = (query, key, value, lse, grad_out, delta, *parts, tiles, places)
+    programs = kv_heads * splits
+    _launch(tile_kernels.over_queries, tuning.grad_keys, programs, tensors, scoring, SPLITS=splits)
+    if splits > 1:
+        for part, total in zip(parts, (grad_key, grad_value), strict=True):
+            torch.sum(part, 2, out=total)
     return grad_query, grad_key, grad_value, delta
+
+
+def _head_splits(heads: int, kv_heads: int) -> int:
+    """Return into how many equal parts to divide the query heads that share a KV head."""
+    sharing, most = heads // kv_heads, max(1, KEY_PROGRAMS // kv_heads)
+    return max(splits for splits in range(1, most + 1) if sharing % splits == 0)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
