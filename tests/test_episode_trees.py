@@ -412,6 +412,15 @@ def test_the_overlong_penalty_goes_by_the_longest_sequence():
     assert [sample.advantage for sample in group.samples] == [0, 0]
 
 
+def test_an_agent_gets_no_overlong_penalty_for_what_it_only_reads():
+    group, _ = forked.group([lambda e: e.ask(e.text(99), 4), lambda e: e.ask([1], 24)])
+    for sample in group.samples:
+        sample.reward = 1.0
+    settings = {"algorithm.length_penalty": 0.2, "algorithm.advantage": "centred"}
+    Estimator(tiny.config(settings | {"episode.agent": "unused.py:solve"}))([group])
+    assert [sample.advantage for sample in group.samples] == [0.5, -0.5]
+
+
 def test_prefilled_tokens_are_counted_once_and_for_ignored_samples_too():
     group, _ = forked.group(forked.KEEPING_THE_PROMPT)
     for sample in group.samples:

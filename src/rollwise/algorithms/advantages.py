@@ -68,7 +68,7 @@ class Estimator:
 
     def __init__(self, config: Config) -> None:
         self._algorithm, self._max_tokens = config.algorithm, config.rollout.max_tokens
-        self._is_agent = bool(config.episode.agent)  # whose limit counts only what the model writes
+        self._has_agent = bool(config.episode.agent)
         named = config.algorithm.advantage
         self._own = None if named in ADVANTAGES else user_code.find(named)
 
@@ -91,9 +91,10 @@ class Estimator:
         share = self._algorithm.length_penalty
         limit = sample.sampling.max_tokens if sample.sampling else self._max_tokens
         prompt = group.prompt.token_ids
-        length = sample.tree(prompt).longest() - len(prompt)  # the limit is on each sequence
-        if self._is_agent:
-            length = sample.own_tokens
+        if self._has_agent:  # the limit is on what the model writes, and replies may overlap
+            length = min(sample.own_tokens, limit)
+        else:  # it is on each sequence
+            length = sample.tree(prompt).longest() - len(prompt)
         return sample.reward + length_penalty(length, limit, share)
 
     def _built_in(self, rewards: Sequence[Rewards]) -> list[float]:

@@ -52,7 +52,7 @@ class Step:
     def lag(self) -> int:
         """How many steps old the oldest sampled token that was trained on is."""
         sampled = [sample for _, sample in self._numbers.values() if sample.sampling]
-        versions = [sample.versions[0] for sample in sampled if sample.versions]
+        versions = [min(sample.versions) for sample in sampled if sample.versions]
         return max(0, self.version - min(versions, default=self.version))
 
     def batches_to_train(self, groups: Sequence[Group]) -> list[Batch]:
