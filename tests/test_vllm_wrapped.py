@@ -12,6 +12,7 @@ import servers
 import tiny
 import wrapped
 from rollwise.model.loading import ModelFiles
+from rollwise.model.precision import load_rounded
 
 PROCESSOR = {
     "image_processor_type": "Qwen2VLImageProcessor",
@@ -49,3 +50,38 @@ def test_a_server_that_holds_its_towers_follows_by_both_transports(tmp_path):
                 text = ModelFiles.open(str(trained)).load_model(torch.device("cpu"))
                 driver.become(text)
                 assert naive.gaps(text, driver.generate(), **servers.SAMPLING).max() < 1e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(900)
+def test_on_the_gpu_vllm_serves_a_saved_qwen3_5_and_follows_its_syncs(tmp_path):
+    """It needs `vllm` on the path."""
+    cuda, settings = torch.device("cuda"), {"trainer.device": "cuda", "trainer.compile": False}
+    base, saved = wrapped.save(tmp_path / "base", "qwen3_5"), tmp_path / "saved"
+    with tiny.session(base, {"optim.lr": 0.01}) as session:
+        session.forward_backward(session.demonstrations([{"prompt": "w5"}], [["w6 w7 w8"]]))
+        session.optim_step()
+        session.export(saved)
+
+    def assert_agrees(groups, folder, other):
+        files = ModelFiles.open(str(folder))
+        exact, rounded = files.load_model(cuda), load_rounded(files, cuda, torch.bfloat16)
+        with torch.no_grad():
+            expected, noisy = (
+                torch.cat(naive.logprobs(model, groups, **servers.SAMPLING))
+                for model in (exact, rounded)
+            )
+        wrong = ModelFiles.open(str(other)).load_model(cuda)
+        gap, far = (naive.gaps(m, groups, **servers.SAMPLING).median() for m in (exact, wrong))
+        noise = (noisy - expected).abs().median().cpu()
+        print(f"gap {gap:.4f}, noise {noise:.4f}, to other weights {far:.4f}")
+        assert gap < 2.5 * noise
+        assert far > 10 * gap
+
+    flags = ["--kv-cache-memory-bytes=2000000000", "--gdn-prefill-backend=triton"]
+    settings |= {"engine.memory": 0.05, "engine.args": flags, "engine.timeout": 600}
+    with servers.paired(saved, tmp_path / "logs", settings) as driver:
+        assert_agrees(driver.generate(), saved, other=base)
+        trained = wrapped.save(tmp_path / "trained", "qwen3_5", seed=1)
+        driver.become(ModelFiles.open(str(trained)).load_model(torch.device("cpu")))
+        assert_agrees(driver.generate(), trained, other=saved)

@@ -81,17 +81,33 @@ FAMILIES = {
         "tie_word_embeddings": False,
     },
 }
+# With the heads of the real ones, which vLLM's kernels need.
+HYBRID = {
+    "text_config": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 256,
+        "linear_num_key_heads": 8,
+        "linear_num_value_heads": 16,
+        "mamba_ssm_dtype": "float32",
+        "rope_parameters": _ROPE
+        | {"partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10], "mrope_interleaved": True},
+    },
+    "vision_config": _QWEN_EYE,
+}
 
 
 def model(family, seed=0):
     """Its weights are large, so that a mistake shows."""
-    settings = FAMILIES[family] | {"text_config": TEXT | FAMILIES[family]["text_config"]}
+    own = HYBRID if family == "qwen3_5" else FAMILIES[family]
+    settings = own | {"text_config": TEXT | own["text_config"]}
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(settings)))
     torch.manual_seed(seed)
     made = transformers.AutoModelForImageTextToText.from_config(config)
     with torch.no_grad():
-        for parameter in made.parameters():
+        for name, parameter in made.named_parameters():
             parameter += 0.1 * torch.randn_like(parameter)
+            if name.endswith("A_log"):  # slow decays, so that states matter
+                parameter.uniform_(-5, 1)
     return made.eval()
 
 
