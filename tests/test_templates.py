@@ -119,6 +119,14 @@ def test_the_template_is_found_and_saved_whichever_file_holds_it(
     assert files.template_is_processors == (file != "tokenizer_config.json")
 
 
+def test_generation_stops_at_the_token_that_ends_a_call(tmp_path):
+    transformers.Qwen2Config().save_pretrained(tmp_path)
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<|call|>"], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path)
+    assert tokenizer.convert_tokens_to_ids("<|call|>") in ModelFiles.open(str(tmp_path)).eos_ids
+
+
 def test_a_vocabulary_and_merges_are_enough(tmp_path):
     transformers.Qwen2Config().save_pretrained(tmp_path)
     byte_tokenizer().backend_tokenizer.model.save(str(tmp_path))

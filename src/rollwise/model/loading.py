@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 
 from rollwise.checkpoints.reading import Checkpoint
 from rollwise.config import LoraConfig
-from rollwise.data.templates import turn_end
+from rollwise.data.templates import call_ends, turn_end
 from rollwise.device import internals
 from rollwise.errors import RollwiseError
 from rollwise.model import embeddings, wrappers
@@ -69,7 +69,7 @@ class ModelFiles:
         declarers = [tokenizer, whole, config]
         with contextlib.suppress(OSError):  # the file is optional
             declarers.append(GenerationConfig.from_pretrained(name))
-        ids = [turn_end(tokenizer)]
+        ids = [turn_end(tokenizer), *call_ends(tokenizer)]
         for declarer in declarers:
             declared = getattr(declarer, "eos_token_id", None)
             ids += declared if isinstance(declared, list) else [declared]
