@@ -58,14 +58,20 @@ class Tree:
         if self.embeddings is not None:
             _check_embeddings(self.embeddings, count)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle the nodes as a flat list, since pickle recurses and a tree may be too deep."""
+    def __getstate__(self) -> list[tuple[dict[str, Any], int]]:
+        """Return each node's fields and number of children, since a deep tree overflows pickle."""
         names = [each.name for each in fields(self) if each.name != "children"]
-        flat = [
+        return [
             ({name: getattr(node, name) for name in names}, len(node.children))
             for node in self.nodes()
         ]
-        return _unflattened, (flat,)
+
+    def __setstate__(self, nodes: list[tuple[dict[str, Any], int]]) -> None:
+        built: list[Tree] = []
+        for values, children in reversed(nodes):
+            node = Tree(children=[built.pop() for _ in range(children)], **values)
+            built.append(node)
+        vars(self).update(vars(built[0]))
 
     @classmethod
     def predicting(cls, prompt: Sequence[int], responses: Sequence[Sequence[int]]) -> Self:
@@ -95,15 +101,6 @@ class Tree:
             node = stack.pop()
             yield node
             stack.extend(reversed(node.children))
-
-
-def _unflattened(flat: list[tuple[dict[str, Any], int]]) -> Tree:
-    """Return the tree whose nodes, depth first, have these fields and numbers of children."""
-    built: list[Tree] = []
-    for values, children in reversed(flat):
-        node = Tree(children=[built.pop() for _ in range(children)], **values)
-        built.append(node)
-    return built[0]
 
 
 class Segment(NamedTuple):
