@@ -51,8 +51,10 @@ def attend_chunk(
     # Unused chunks return at once. One program must still wait, for the sake of later kernels.
     if row_count == 0 and tl.program_id(1) > 0:
         return
-    # Chunks are planned for a whole burst, so only the device knows a row's current length.
-    end = tl.where(in_trunk, end, tl.minimum(end, tl.load(lengths + first_row).to(tl.int32)))
+    # Chunks are planned for a whole burst, so only the device knows a row's current length. It is 0
+    # once the row has ended, and a trunk that has no other reader is then skipped too.
+    length = tl.load(lengths + first_row).to(tl.int32)
+    end = tl.where(in_trunk & ((row_count > 1) | (length > 0)), end, tl.minimum(end, length))
     if OVERLAP:  # a chunk starts where a page does
         first_slots = tl.load(pages + table + start // PAGE) * PAGE + tl.arange(0, PAGE)
         counts = tl.where(start + tl.arange(0, PAGE) < end, DIM, 0)

@@ -84,6 +84,7 @@ class GraphDecoder(Decoder):
         self._pool = torch.cuda.graph_pool_handle()
         listed = pages * MAX_SHARING if caches_prefixes else pages
         self._page_list = torch.zeros(listed + 1, dtype=torch.int64, device=accelerator.device)
+        accelerator.varying(self._page_list)
         self._graph_sets: dict[TopKTopP, dict[int, _Bucket[Draw]]] = {}  # least recently used first
         self._last = self._graph_set(top_k_top_p)[SMALLEST_BATCH]
         self._row_indices: dict[Row, int] = {}
