@@ -5,6 +5,7 @@
 Token ids go in, and come out with their log-probabilities. There is no HTTP, text or training.
 """
 
+import json
 import time
 
 import vllm
@@ -18,6 +19,7 @@ def main() -> None:
     """Generate the workload's batches with vLLM, and report those after the warm-up."""
     parser = workloads.command_line(__doc__, WARM_UP)
     parser.add_argument("--vllm-memory", type=float, default=0.4)
+    parser.add_argument("--vllm-options", type=json.loads, default={}, help="JSON, for vllm.LLM")
     args = parser.parse_args()
     workload = workloads.prepare(args)
     engine = vllm.LLM(
@@ -26,6 +28,8 @@ def main() -> None:
         max_model_len=2 * workload.prompt_tokens + workload.max_tokens,
         max_num_seqs=workload.prompts * workload.samples,
         logprobs_mode="processed_logprobs",
+        language_model_only=True,
+        **args.vllm_options,
     )
     asked = {"n": workload.samples, "top_p": workload.top_p, "max_tokens": workload.max_tokens}
     sampling = vllm.SamplingParams(**asked, logprobs=0, detokenize=False)

@@ -27,22 +27,26 @@ class Policy(nn.Module):
     """
 
     def __init__(
-        self, model: Any, fit: ModelSupport, accelerator: Accelerator, replays_routes: bool = False
+        self,
+        model: Any,
+        support: ModelSupport,
+        accelerator: Accelerator,
+        replays_routes: bool = False,
     ) -> None:
         super().__init__()
         self.model = model
-        self.support = fit
+        self.support = support
         self._accelerator = accelerator
-        self.head = ChunkedHead(model, accelerator) if fit.chunked_head else None
+        self.head = ChunkedHead(model, accelerator) if support.chunked_head else None
         self.routers = Routers(model) if replays_routes else None
-        if fit.fast:
+        if support.fast:
             use_our_attention(model)
             probe_delta_kernels(model, accelerator)
         else:
             self._padded = PaddedForward(
-                model, fit.padding, accelerator, self.routers, gives_logits=self.head is None
+                model, support.padding, accelerator, self.routers, gives_logits=self.head is None
             )
-        layers = accelerator if fit.fast else dataclasses.replace(accelerator, compiles=False)
+        layers = accelerator if support.fast else dataclasses.replace(accelerator, compiles=False)
         self._runners = install_runners(model, layers)
 
     def recompute_activations(self, recompute: bool) -> None:
