@@ -63,23 +63,22 @@ class Processes:
             while len(self._spares) < episodes and self._server.is_alive:
                 self._spares.append(await self._fork())
 
-    async def _fork(self) -> "EpisodeProcess":
-        ours, theirs = socket.socketpair()
-        with theirs:
-            channel = await Channel.open(ours)
-            try:
-                await self._hand_over(theirs)
-            except BaseException:
-                channel.close()
-                raise
-        return EpisodeProcess(channel, self._server)
-
     async def close(self) -> None:
         """Kill the server, and every process that it or an episode has started."""
         await self._server.kill()
         self._control.close()
         while self._spares:
             self._spares.pop().end()
+
+    async def _fork(self) -> "EpisodeProcess":
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                await self._hand_over(theirs)
+            except BaseException:
+                ours.close()
+                raise
+        return EpisodeProcess(ours, self._server)
 
     async def _start_server(self) -> None:
         """Start a server, with the user's files as the first one read them."""
@@ -88,7 +87,10 @@ class Processes:
         try:
             with theirs:
                 self._server, (self.description, self._snapshot) = await Worker.start(
-                    *(fork_server.serve, self._code, self._snapshot, _WHAT),
+                    fork_server.serve,
+                    self._code,
+                    self._snapshot,
+                    _WHAT,
                     descriptors=[theirs.fileno()],
                     variables=_ONE_THREAD,
                 )
@@ -100,41 +102,39 @@ class Processes:
         """Send the server the socket of a new episode, for which it forks."""
         async with self._sending:
             while True:
+                if not self._server.is_alive:
+                    await self.close()
+                    await self._start_server()
                 try:
-                    if not self._server.is_alive:
-                        raise BrokenPipeError
                     socket.send_fds(self._control, [b"."], [end.fileno()])
                     return
                 except BlockingIOError:  # hundreds are waiting already
                     await asyncio.sleep(RETRY_SECONDS)
-                except ConnectionError:  # the server has died
-                    await self.close()
-                    await self._start_server()
+                except ConnectionError:  # the server has only just died
+                    await self._server.kill()
 
 
 class EpisodeProcess:
     """The handle of one episode's process."""
 
-    def __init__(self, channel: Channel, server: Worker) -> None:
+    _channel: Channel  # once it is ready
+
+    def __init__(self, end: socket.socket, server: Worker) -> None:
         self.is_alive = True
-        self._channel, self._server = channel, server
+        self._server = server
         self._process: psutil.Process | None = None
         self._reading: asyncio.Future[Response] | None = None
+        self._close = end.close
+        # In the background, since the engine may compute between any two turns of the event loop.
+        self._connecting = asyncio.ensure_future(self._connect(end))
 
     async def wait_until_ready(self) -> None:
         """Wait for the process to be forked, which is not the episode's own time."""
-        if self._process:
-            return
-        greeting = asyncio.ensure_future(self._channel.receive())
-        try:
-            if not await is_done_within(greeting, START_SECONDS):
-                raise EOFError
-            self._process = psutil.Process(greeting.result())
-        except (EOFError, psutil.NoSuchProcess):
+        if not self._connecting.done():
+            await is_done_within(self._connecting, START_SECONDS)
+        if not self._process:
             self.is_alive = False
-            raise EpisodeError("the episode's process could not be started") from None
-        finally:
-            greeting.cancel()
+            raise EpisodeError("the episode's process could not be started")
 
     def send(self, request: Request) -> asyncio.Future[Response]:
         """Start on a request, and return the future of its response."""
@@ -163,7 +163,14 @@ class EpisodeProcess:
                 kill_tree(self._process.pid)
         if self._reading:
             self._reading.cancel()
-        self._channel.close()
+        self._connecting.cancel()
+        self._connecting.add_done_callback(lambda _: self._close())
+
+    async def _connect(self, end: socket.socket) -> None:
+        self._channel = await Channel.open(end)
+        self._close = self._channel.close
+        with contextlib.suppress(EOFError, psutil.NoSuchProcess):
+            self._process = psutil.Process(await self._channel.receive())
 
     async def _response(self) -> Response:
         try:

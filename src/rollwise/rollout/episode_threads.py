@@ -52,7 +52,7 @@ class EpisodeThread:
 
     def __init__(self, code: EpisodeCode, loop: asyncio.AbstractEventLoop) -> None:
         self._instances, self._loop = Instances(code, self._wait), loop
-        self._awaited: concurrent.futures.Future[Any] | None = None
+        self._task: asyncio.Task[Any] | None = None  # of the latest async function
         self._start()
 
     async def wait_until_ready(self) -> None:
@@ -67,8 +67,8 @@ class EpisodeThread:
 
     def interrupt(self) -> None:
         """Cancel the async function that is running. Nothing can stop a plain one."""
-        if self._awaited:
-            self._awaited.cancel()
+        if self._task:
+            self._loop.call_soon_threadsafe(self._task.cancel)
 
     def abandon(self) -> None:
         """Give up on a request that will not end. Later ones get a new thread."""
@@ -89,5 +89,8 @@ class EpisodeThread:
             response.set_result(self._instances.respond(request))
 
     def _wait(self, work: Awaitable[Any]) -> Any:
-        self._awaited = asyncio.run_coroutine_threadsafe(contained(work), self._loop)
-        return self._awaited.result()
+        async def run() -> Any:
+            self._task = asyncio.current_task()
+            return await contained(work)
+
+        return asyncio.run_coroutine_threadsafe(run(), self._loop).result()

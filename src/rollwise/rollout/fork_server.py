@@ -1,6 +1,6 @@
 """The process that imports the user's code once, and forks a process for each episode.
 
-A fork takes about a millisecond and shares the server's memory, and each episode starts from the
+A fork takes a few milliseconds and shares the server's memory, and each episode starts from the
 same state. The server also kills whatever an episode leaves behind.
 """
 

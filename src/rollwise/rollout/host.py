@@ -1,9 +1,7 @@
 """Running the user's tools, environments and agents, so that a fault costs only its own episode.
 
-async with Host(config) as host:
-    async with host.open(prompt, samples=8, seed=seed) as episodes:
-        observation = await episodes[0].reset()
-        result = await episodes[0].call("search", {"query": "tides"})
+The host deals in plain data. `episode_processes` and `episode_threads` carry its requests to
+`instances`, which calls the user's code.
 """
 
 import asyncio
