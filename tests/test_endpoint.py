@@ -107,7 +107,10 @@ def test_the_runs_sampling_holds_and_a_lower_limit_and_stop_strings_are_honoured
     assert ["The agent sets temperature, seed," in notice for notice in notices] == [True]
 
 
-def test_what_cannot_be_honoured_or_read_is_refused():
+def test_what_cannot_be_honoured_or_read_is_refused(monkeypatch):
+    warnings = []
+    monkeypatch.setattr("rollwise.utils.log.log.warning", warnings.append)
+
     def use(client):
         for name, value in {
             "logit_bias": {"5": 100},
@@ -133,6 +136,7 @@ def test_what_cannot_be_honoured_or_read_is_refused():
 
     sample, _ = with_client(use)
     assert (sample.counts["turns"], sample.finish) == (1, "stop")
+    assert len(warnings) == 4  # unsupported, invalid, too large and not found
 
 
 def test_any_messages_get_a_reply_or_a_400():
@@ -275,8 +279,13 @@ def keeps_asking(base_url, api_key):
         ask(client)
 
 
+def asks_once(base_url, api_key):
+    headers = {"Authorization": f"Bearer {api_key}"}
+    requests.post(f"{base_url}/chat/completions", json={"messages": HELLO}, headers=headers)
+
+
 async def hangs(base_url, api_key):
-    await asyncio.to_thread(ask, openai.OpenAI(base_url=base_url, api_key=api_key))
+    asks_once(base_url, api_key)
     await asyncio.sleep(600)
 
 
@@ -285,7 +294,7 @@ async def hangs(base_url, api_key):
     [
         (keeps_asking, {"episode__max_turns": 3}, "turns", 3),
         (keeps_asking, {"rollout__max_tokens": 12}, "length", 3),
-        (hangs, {"episode__timeout": 3}, "time", 1),
+        (hangs, {"episode__timeout": 2}, "time", 1),
     ],
 )
 def test_an_agent_that_meets_a_limit_is_cut_off(agent, limit, finish, turns):
@@ -321,12 +330,7 @@ def test_the_engines_time_is_not_the_agents(blocks):
             await asyncio.sleep(1.5)
         return "Yes.<|end|>"
 
-    def agent(base_url, api_key):
-        headers = {"Authorization": f"Bearer {api_key}"}
-        requests.post(f"{base_url}/chat/completions", json={"messages": HELLO}, headers=headers)
-        return 1
-
-    assert play(agent, say, episode__timeout=1)[0].samples[0].finish == "stop"
+    assert play(asks_once, say, episode__timeout=1)[0].samples[0].finish == "stop"
 
 
 def test_the_engines_failure_stops_the_run_whatever_the_agent_makes_of_it():

@@ -98,7 +98,7 @@ class EpisodeConfig(Section):
     parser: Function | None = None
     """Your own function that splits a reply into content, reasoning and tool calls."""
     workers: int | None = Field(default=None, ge=0)
-    """The number of processes for tools, environments and agents; 0 uses this process."""
+    """The most episodes that run at once, each in a process of its own; 0 uses this process."""
     host: str = Field(default="127.0.0.1", min_length=1)
     """The address on which the agent's endpoint listens."""
     port: int = Field(default=0, ge=0, le=65535)

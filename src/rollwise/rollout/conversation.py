@@ -194,8 +194,8 @@ def _essence(message: dict[str, Any], reasoning: str = "") -> list[Any]:
     """Return what a message says, without what clients add, drop or write in their own way."""
     if message["role"] != "assistant":
         return [message["role"], message.get("name"), message["content"]]
-    functions = [call["function"] for call in message.get("tool_calls", ())]
-    calls = [[function.get("name"), function["arguments"]] for function in functions]
+    functions = [call.get("function", call) for call in message.get("tool_calls", ())]
+    calls = [[function.get("name"), function.get("arguments")] for function in functions]
     return ["assistant", reasoning.strip(), message["content"].strip(), calls]
 
 

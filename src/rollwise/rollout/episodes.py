@@ -1,11 +1,12 @@
 """Sampling a group: single responses, or episodes with tools, an environment or an agent."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from rollwise.config import Config
-from rollwise.data.chat import Chat, Frame
+from rollwise.data.chat import Chat
 from rollwise.data.rows import Row
 from rollwise.engines import Engine
 from rollwise.errors import EpisodeError, RollwiseError
@@ -40,9 +41,8 @@ class EpisodeRunner:
         self._window = longest_prompt + config.rollout.max_tokens
         self._has_noted_sampling = False
         episode = config.episode
-        if (episode.agent or not episode.keep_reasoning) and not (
-            files.tokenizer.chat_template and config.data.chat
-        ):
+        self._has_template = bool(files.tokenizer.chat_template and config.data.chat)
+        if (episode.agent or not episode.keep_reasoning) and not self._has_template:
             setting = "episode.agent" if episode.agent else "episode.keep_reasoning = false"
             raise RollwiseError(f"{setting} needs a model with a chat template, and data.chat on")
         parser = ReplyParser(chat, files.eos_ids, episode.parser)
@@ -61,7 +61,8 @@ class EpisodeRunner:
     async def run(self, engine: Engine, group: Group, sampling: SamplingParams) -> None:
         """Sample until all the group's responses or episodes have ended."""
         if not self._config.episode.is_on:
-            return await self._respond_once(engine, group, sampling)
+            await self._respond_once(engine, group, sampling)
+            return
         samples, seed = group.samples, group.samples[0].seed % 2**31
         unfinished: list[Sample] = []  # cut off before the user's code had its last word
 
@@ -75,11 +76,12 @@ class EpisodeRunner:
             await hosted.close()
 
         async with self._host.open(group.prompt, len(samples), seed) as episodes:
-            if not self._endpoint:
+            if self._endpoint:  # the agent decides what the model sees
+                group.prompt = dataclasses.replace(group.prompt, text="")
+            else:
                 await self._reset(group, episodes)
             await gather(map(play, samples, episodes))
         _charge_unfinished(samples, unfinished)
-        return None
 
     async def _respond_once(self, engine: Engine, group: Group, sampling: SamplingParams) -> None:
         await engine.generate(group.prompt.token_ids, group.samples, sampling)
@@ -123,10 +125,12 @@ class EpisodeRunner:
             sample.counts["tool_s"] = hosted.seconds
         if self._config.episode.environment:
             rewards = list(sample.turn_rewards)
-            # The timeout may have cost the episode its process.
-            with contextlib.suppress(*[EpisodeError] if sample.finish == "time" else []):
+            try:
                 if (whole := await hosted.get_reward()) is not None:
                     rewards.append(whole)
+            except EpisodeError:
+                if sample.finish != "time":  # which may have cost the episode its process
+                    raise
             if rewards or self._host.has_step or not is_finished:
                 sample.rewards[ENVIRONMENT] = float(sum(rewards))
         return is_finished
@@ -135,7 +139,10 @@ class EpisodeRunner:
         self, conversation: Conversation, prompt: Prompt, hosted: HostedEpisode
     ) -> bool:
         sample, max_turns = conversation.sample, self._config.episode.max_turns
-        context = conversation.opening(self._frame(prompt, hosted))
+        if not self._model.keep_reasoning:
+            self._require_messages(prompt, "episode.keep_reasoning = false")
+        row = Row("a row", prompt.content, dict(prompt.columns))
+        context = conversation.opening(self._chat.frame(row, hosted.tools))
         room = max_tokens = conversation.sampling.max_tokens
         while True:
             ((reply, _),) = await conversation.reply(context, room)
@@ -149,6 +156,8 @@ class EpisodeRunner:
             if is_cut_off or is_last:
                 sample.finish = "length" if is_cut_off else "turns"
                 return not is_cut_off  # many environments are meant to last for max_turns
+            if any(answer["role"] == "assistant" for answer in answers):
+                self._require_messages(prompt, "an observation with an assistant's message")
             messages = [*context.messages, as_history(reply), *answers]
             context = conversation.context(messages, context.frame)
             room = max_tokens - (len(context.token_ids) - len(prompt.token_ids))
@@ -166,15 +175,14 @@ class EpisodeRunner:
         sample.turn_rewards.append(step.reward)
         return step.messages
 
-    def _frame(self, prompt: Prompt, hosted: HostedEpisode) -> Frame:
-        is_messages = not self._chat.is_templated(prompt.content)
-        is_continued = prompt.messages[-1]["role"] == "assistant"
-        if not self._model.keep_reasoning and (is_continued or not is_messages):
+    def _require_messages(self, prompt: Prompt, cause: str) -> None:
+        """Refuse a prompt that cannot be rendered again as the start of a longer conversation."""
+        is_finished_text = not self._has_template or self._chat.is_templated(prompt.content)
+        if is_finished_text or prompt.messages[-1]["role"] == "assistant":
             raise RollwiseError(
-                "episode.keep_reasoning = false renders the prompt again, so a prompt cannot have "
-                "been through the chat template, or end with a message for the model to continue"
+                f"{cause} renders the prompt again, so the prompt must go through the chat "
+                "template, and cannot end with a message for the model to continue"
             )
-        return self._chat.frame(Row("a row", prompt.content, dict(prompt.columns)), hosted.tools)
 
     async def _reset(self, group: Group, episodes: Sequence[HostedEpisode]) -> None:
         """Start the episodes, and add the environment's first observation to the prompt."""

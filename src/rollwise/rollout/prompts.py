@@ -121,7 +121,7 @@ class Prompts:
 
     def _show_once(self, prompt: Prompt) -> None:
         """Each line is set off, so that nothing in a prompt can pass for a line of our own."""
-        if self._has_shown_one:
+        if self._has_shown_one or self._config.episode.agent:  # which writes its own prompts
             return
         self._has_shown_one = True
         text, half = prompt.text, SHOWN_CHARACTERS // 2

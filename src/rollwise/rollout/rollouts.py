@@ -91,7 +91,8 @@ class Rollouts:
         """Give the group's teachers their prompts, and get the scores that remote ones owe."""
         if group.teachers and not group.prompt.teacher_token_ids:
             group.prompt = self._prompts.for_teachers(group.prompt, group.teachers)
-        await self._teachers.score(group)
+        usable = [sample for sample in group.samples if sample.finish != "error"]
+        await self._teachers.score(group.with_samples(usable))
 
     async def held_out(self, steps_done: int) -> dict[str, list[Group]]:
         """Return scored groups for each set of `data.eval`, by its name.

@@ -76,7 +76,7 @@ class AgentEpisode:
             ending = "outlasted episode.timeout" if agent.cancelled() else "returned"
             raise EpisodeError(
                 f"episode.agent {ending} without a reply from the model. "
-                "It must give base_url and api_key to its client"
+                "Does its client get base_url and api_key, and are its requests refused?"
             )
         self._sample.finish = self._limit or "stop"
         return reward
@@ -106,6 +106,7 @@ class AgentEpisode:
             message = f"the episode has used up rollout.max_tokens ({budget})"
             raise ApiError(message, code="max_tokens_exceeded")
         context = self._context(request)
+        self._limit = None  # an agent may recover from a full context
         self._on_overruled(request.overruled(conversation.sampling))
 
         room = min(self._window - len(context.token_ids), budget - self._sampled_tokens)
@@ -129,8 +130,8 @@ class AgentEpisode:
         self._sample.counts["tool_errors"] += sum(
             bool(call.error) for reply, _ in replies for call in reply.tool_calls
         )
-        is_our_limit = max_tokens == room and any(choice.is_cut_off for choice in choices)
-        self._limit = "length" if is_our_limit else None
+        if max_tokens == room and any(choice.is_cut_off for choice in choices):
+            self._limit = "length"
         return completion(request, choices, len(context.token_ids))
 
     def _context(self, request: ChatRequest) -> Context:

@@ -13,6 +13,8 @@ from aiohttp.typedefs import Handler
 from rollwise.config.redaction import PLACEHOLDER, hide_environment_keys
 from rollwise.errors import RollwiseError
 from rollwise.rollout.endpoint.protocol import ApiError, ChatRequest, events
+from rollwise.utils.log import log
+from rollwise.utils.text import printable
 
 MAX_REQUEST_BYTES = 16 * 2**20
 BACKLOG = 4096  # all agents may connect while the engine keeps the event loop busy
@@ -66,7 +68,8 @@ class Endpoint:
         self._host, self._port = host, port
         self._model = {"id": model, "object": "model", "created": 0, "owned_by": "rollwise"}
         self._clients: dict[str, _Client] = {}  # by key
-        app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[_errors_as_json])
+        self._logged: set[tuple[int, str | None]] = set()  # the statuses and codes of refusals
+        app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[self._report_errors])
         app.router.add_post("/v1/chat/completions", self._chat)
         app.router.add_get("/v1/models", self._models)
         self._runner = web.AppRunner(
@@ -123,6 +126,24 @@ class Endpoint:
             return web.Response(text=stream, content_type="text/event-stream")
         return web.json_response(answer)
 
+    @web.middleware
+    async def _report_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Send an error in OpenAI's form. Agents may hide it, so each kind is also logged once."""
+        try:
+            return await handler(request)
+        except ApiError as error:
+            failure = error
+        except web.HTTPRequestEntityTooLarge:
+            message = f"a request may have at most {MAX_REQUEST_BYTES // 2**20} MiB"
+            failure = ApiError(message, 413, "request_too_large")
+        except web.HTTPClientError as error:
+            message = "Rollwise serves only POST /v1/chat/completions and GET /v1/models"
+            failure = ApiError(message, error.status)
+        if (kind := (failure.status, failure.code)) not in self._logged and failure.status < 500:
+            self._logged.add(kind)
+            log.warning(f"The endpoint refused a request: {printable(str(failure)):.500}")
+        return web.json_response(failure.body(), status=failure.status)
+
     def _authorize(self, http: web.Request) -> tuple[str, _Client]:
         key = http.headers.get("Authorization", "").rpartition(" ")[2]
         if key not in self._clients:
@@ -133,18 +154,3 @@ class Endpoint:
 def _bad_key() -> ApiError:
     message = "this is not the API key of a running episode; pass on the agent's api_key"
     return ApiError(message, 401, "invalid_api_key")
-
-
-@web.middleware
-async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except ApiError as error:
-        failure = error
-    except web.HTTPRequestEntityTooLarge:
-        message = f"a request may have at most {MAX_REQUEST_BYTES // 2**20} MiB"
-        failure = ApiError(message, 413, "request_too_large")
-    except web.HTTPClientError as error:
-        message = "Rollwise serves only POST /v1/chat/completions and GET /v1/models"
-        failure = ApiError(message, error.status)
-    return web.json_response(failure.body(), status=failure.status)
