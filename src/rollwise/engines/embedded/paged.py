@@ -73,7 +73,7 @@ class PagedGenerator:
             caches_prefixes,
         )
         attach_cache(model, attention_layers, pages, accelerator)
-        new_scheduler = functools.partial(Scheduler, pages, rows)
+        new_scheduler: Callable[[], Scheduler] = functools.partial(Scheduler, pages, rows)
         if caches_prefixes:
             new_scheduler = functools.partial(PrefixScheduler, pages, rows, bool(delta_layers))
         self.scheduler = new_scheduler()
