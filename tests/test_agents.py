@@ -148,6 +148,7 @@ def test_a_remote_teacher_scores_an_agent_whose_episodes_may_fail(settings, url)
         return plain(base_url, api_key, prompt) if next(draws) % 4 else {}["a bug"]
 
     settings |= {"episode.agent": flaky, "teacher.url": url, "steps": 1}
+    settings["data.max_prompt_tokens"] = 100
     (line,) = tiny.train(settings).metrics
     assert (line["episode_failures"], line["opd_reverse_kl"] > 0) == (2, True)
 
@@ -165,6 +166,23 @@ def test_an_agent_trains_with_lag_a_teacher_and_evaluation(settings, tmp_path):
     roles = [turn["role"] + "!" * turn.get("new_branch", 0) for turn in first["turns"]]
     assert roles == ["system", "user", "assistant", "user", "assistant", "user!", "assistant"]
     assert not any(b"sk-rollwise" in path.read_bytes() for path in run.glob("*.*"))
+
+
+def test_eighty_turns_are_prefilled_and_trained_once(settings):
+    def talker(base_url, api_key, prompt):
+        chat = openai.OpenAI(base_url=base_url, api_key=api_key).chat.completions
+        messages = []
+        for turn in range(80):
+            messages.append({"role": "user", "content": f"w{10 + turn} " * 5})
+            messages.append(
+                chat.create(model="", messages=messages, max_tokens=1).choices[0].message
+            )
+        return tiny.low_words(" ".join(message.content for message in messages[1::2]))
+
+    settings |= {"episode.agent": talker, "steps": 1, "rollout.max_tokens": 100}
+    (line,) = tiny.train(settings | {"rollout.prompts": 1, "rollout.samples": 2}).metrics
+    assert_trained_on_policy([line], turns=80)
+    assert max(line["prefill_tokens"], line["computed_tokens"]) <= line["episode_tokens"]
 
 
 def test_a_session_trains_an_agent_that_a_reward_scores(tiny_model):

@@ -78,9 +78,10 @@ async def _make_room(setup: "Setup", site: Site, workers: WorkerGroup) -> Memory
 async def _launch(setup: "Setup", site: Site, memory: MemoryShare) -> Servers:
     log.info("Starting vLLM, which can take minutes. It logs to vllm-replica-N.log.")
     config, files, device, context = setup.config, setup.files, site.accelerator, _context(setup)
-    # A user's loop may ask for stop strings, for which vLLM needs its tokenizer.
+    # A user's loop or agent may ask for stop strings, for which vLLM needs its tokenizer.
+    may_stop_at_text = setup.any_rows or bool(config.episode.agent)
     launches = [
-        engine_launch(config, files, device, devices, memory, context, setup.any_rows)
+        engine_launch(config, files, device, devices, memory, context, may_stop_at_text)
         for devices in site.placement.replicas
     ]
     return await Servers.launch(config.engine, _inspector(setup, site), site.launcher, launches)

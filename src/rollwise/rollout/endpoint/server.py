@@ -139,7 +139,9 @@ class Endpoint:
         except web.HTTPClientError as error:
             message = "Rollwise serves only POST /v1/chat/completions and GET /v1/models"
             failure = ApiError(message, error.status)
-        if (kind := (failure.status, failure.code)) not in self._logged and failure.status < 500:
+        kind = (failure.status, failure.code)
+        # A 401 or a 500 is expected when an episode or the run ends with requests under way.
+        if kind not in self._logged and failure.status not in (401, 500):
             self._logged.add(kind)
             log.warning(f"The endpoint refused a request: {printable(str(failure)):.500}")
         return web.json_response(failure.body(), status=failure.status)
