@@ -7,6 +7,7 @@ python examples/command_line_agent.py
 
 import os
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -22,11 +23,11 @@ def solve(base_url: str, api_key: str, prompt: str, answer: str) -> float:
     done = subprocess.run([*COMMAND, prompt], env=variables, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr)
-    return float(done.stdout.strip() == answer)
+    return float(re.findall(r"\d+", done.stdout) == [answer])
 
 
 def new_row() -> dict:
-    a, b = random.randrange(2, 20), random.randrange(2, 20)
+    a, b = random.randrange(1, 6), random.randrange(1, 6)
     return {"prompt": f"What is {a} + {b}?", "answer": str(a + b)}
 
 

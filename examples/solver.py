@@ -22,7 +22,7 @@ def reply(messages: list[dict], max_tokens: int) -> dict:
         return json.load(response)["choices"][0]["message"]
 
 
-messages = [{"role": "user", "content": sys.argv[1]}]
+messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": sys.argv[1]}]
 messages.append(reply(messages, max_tokens=16))
 messages.append({"role": "user", "content": "Write only the result, as a number."})
 print(reply(messages, max_tokens=4)["content"])

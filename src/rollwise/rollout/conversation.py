@@ -34,6 +34,7 @@ class ChatModel:
     eos_ids: Collection[int]
     known_ids: int  # a tokenizer can have more ids than its model
     keep_reasoning: bool
+    has_template: bool = True  # if not, turns are only lines of text
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Conversation:
         sample: Sample,
         sampling: SamplingParams,
     ) -> None:
-        self._model, self._engine, self._prompt = model, engine, prompt
+        self.model, self._engine, self.prompt = model, engine, prompt
         self.sample, self.sampling = sample, sampling
         sample.sampling = sampling
         # By the key of a context and its reply: the index of the reply's last token in the tree.
@@ -71,17 +72,17 @@ class Conversation:
 
     def opening(self, frame: Frame) -> Context:
         """Return the row's prompt as a context, with the ids that the whole group shares."""
-        messages, opened = self._prompt.messages, opened_by(self._prompt, self._model.parser)
+        messages, opened = self.prompt.messages, opened_by(self.prompt, self.model.parser)
         key = self._keys(messages, frame)[-1]
-        return Context(messages, frame, self._prompt.token_ids, opened, key)
+        return Context(messages, frame, self.prompt.token_ids, opened, key)
 
     def context(self, messages: Messages, frame: Frame) -> Context:
         """Return the context of messages that are as `from_openai` returns them."""
-        model, keys = self._model, self._keys(messages, frame)
+        model, keys = self.model, self._keys(messages, frame)
         replies = [place for place, m in enumerate(messages) if m["role"] == "assistant"]
         known = replies[-1] + 1 if replies else 0
         if 0 < known < len(messages) and keys[known] in self._endings:
-            ids = self.sample.path(self._prompt.token_ids, self._endings[keys[known]])
+            ids = self.sample.path(self.prompt.token_ids, self._endings[keys[known]])
             history, new = messages[:known], messages[known:]
             added = model.chat.following(history, new, frame, ids[-1], model.eos_ids)
         else:
@@ -106,8 +107,8 @@ class Conversation:
         return [(self._record(context, turn, stop), turn) for turn in turns]
 
     def _record(self, context: Context, turn: Sample, stop: Sequence[str]) -> Reply:
-        sample, prompt_ids = self.sample, self._prompt.token_ids
-        reply = self._model.parser.parse(
+        sample, prompt_ids = self.sample, self.prompt.token_ids
+        reply = self.model.parser.parse(
             turn.token_ids, context.frame.tools, context.opened, stop=stop, seed=turn.seed
         )
         sample.add_turn(prompt_ids, context.token_ids, turn)
@@ -119,7 +120,7 @@ class Conversation:
         with_stop = (message["content"] + string for string in stop if string in reply.text)
         echoes = [message, *(message | {"content": content} for content in with_stop)]
         for echo in echoes:
-            reasoning = "" if self._model.keep_reasoning else reply.reasoning
+            reasoning = "" if self.model.keep_reasoning else reply.reasoning
             key = _digest(context.key, _essence(echo, reasoning))
             self._endings[key] = len(prompt_ids) + len(sample.token_ids) - 1
         self._transcript.add(context.messages, reply, echoes)
@@ -131,7 +132,7 @@ class Conversation:
         Reasoning counts only where the template shows it. A reply is filed with its reasoning, so
         once the client or the template drops that, the ids that hold it are no longer found.
         """
-        shown = set() if self._model.keep_reasoning else self._reasoning_shown(messages, frame)
+        shown = set() if self.model.keep_reasoning else self._reasoning_shown(messages, frame)
         essences = (
             _essence(message, _reasoning(message) if place in shown else "")
             for place, message in enumerate(messages)
@@ -146,7 +147,7 @@ class Conversation:
             message | {name: _MARK.format(place) for name in REASONING_FIELDS if message.get(name)}
             for place, message in enumerate(messages)
         ]
-        return set(map(int, _MARKS.findall(self._model.chat.conversation_text(marked, frame))))
+        return set(map(int, _MARKS.findall(self.model.chat.conversation_text(marked, frame))))
 
 
 class _Transcript:

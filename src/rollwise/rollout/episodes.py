@@ -11,12 +11,12 @@ from rollwise.data.rows import Row
 from rollwise.engines import Engine
 from rollwise.errors import EpisodeError, RollwiseError
 from rollwise.records import ENVIRONMENT, Group, Messages, Prompt, Sample, SamplingParams
-from rollwise.rollout.conversation import ChatModel, Conversation, as_history, opened_by
+from rollwise.rollout.conversation import ChatModel, Conversation, opened_by
 from rollwise.rollout.endpoint.agent import AgentEpisode
 from rollwise.rollout.endpoint.server import Endpoint
 from rollwise.rollout.host import Host, HostedEpisode
-from rollwise.rollout.replies import Reply, ReplyParser
-from rollwise.rollout.tool_calls import Call
+from rollwise.rollout.replies import ReplyParser
+from rollwise.rollout.turns import BuiltInEpisode
 from rollwise.utils.log import log
 from rollwise.utils.tasks import gather
 
@@ -41,13 +41,13 @@ class EpisodeRunner:
         self._window = longest_prompt + config.rollout.max_tokens
         self._has_noted_sampling = False
         episode = config.episode
-        self._has_template = bool(files.tokenizer.chat_template and config.data.chat)
-        if (episode.agent or not episode.keep_reasoning) and not self._has_template:
+        has_template = bool(files.tokenizer.chat_template and config.data.chat)
+        if (episode.agent or not episode.keep_reasoning) and not has_template:
             setting = "episode.agent" if episode.agent else "episode.keep_reasoning = false"
             raise RollwiseError(f"{setting} needs a model with a chat template, and data.chat on")
         parser = ReplyParser(chat, files.eos_ids, episode.parser)
         self._model = ChatModel(
-            chat, parser, files.eos_ids, files.known_ids, episode.keep_reasoning
+            chat, parser, files.eos_ids, files.known_ids, episode.keep_reasoning, has_template
         )
         # A template that refuses such turns should say so now.
         if host.has_tools or episode.agent:
@@ -69,9 +69,8 @@ class EpisodeRunner:
         async def play(sample: Sample, hosted: HostedEpisode) -> None:
             if not sample.failure:
                 conversation = Conversation(self._model, engine, group.prompt, sample, sampling)
-                front = self._run_agent if self._endpoint else self._take_turns
                 with _contained(sample):
-                    if not await front(conversation, group.prompt, hosted):
+                    if not await self._play(conversation, hosted):
                         unfinished.append(sample)
             await hosted.close()
 
@@ -89,20 +88,13 @@ class EpisodeRunner:
         for sample in group.samples:
             sample.set_text(self._model.parser.parse(sample.token_ids, (), opened).text, opened)
 
-    async def _run_agent(
-        self, conversation: Conversation, prompt: Prompt, hosted: HostedEpisode
-    ) -> bool:
-        """Run the agent, and return whether it got to its end or gave a reward."""
-        assert self._endpoint
-        sample, limits = conversation.sample, self._config.episode
-        agent = AgentEpisode(
-            conversation, self._chat, prompt, limits, self._window, self._note_sampling
-        )
-        reward = await agent.run(self._endpoint, hosted)
-        is_finished = reward is not None or sample.finish == "stop"
-        if reward is not None or not is_finished:
-            sample.rewards[ENVIRONMENT] = reward or 0.0
-        return is_finished
+    async def _play(self, conversation: Conversation, hosted: HostedEpisode) -> bool:
+        """Run one episode, and return whether the user's code had its last word on it."""
+        config = self._config.episode
+        if not self._endpoint:
+            return await BuiltInEpisode(conversation, hosted, config, self._host.has_step).run()
+        agent = AgentEpisode(conversation, config, self._window, self._note_sampling)
+        return await agent.run(self._endpoint, hosted)
 
     def _note_sampling(self, overruled: list[str]) -> None:
         if overruled and not self._has_noted_sampling:
@@ -110,78 +102,6 @@ class EpisodeRunner:
             log.info(
                 f"The agent sets {', '.join(overruled)}, which has no effect: replies are sampled "
                 "as the run's rollout and eval settings say."
-            )
-
-    async def _take_turns(
-        self, conversation: Conversation, prompt: Prompt, hosted: HostedEpisode
-    ) -> bool:
-        """Let the tools and the environment answer the model. Return whether they finished."""
-        sample = conversation.sample
-        try:
-            is_finished = await self._until_done_or_limit(conversation, prompt, hosted)
-        except TimeoutError:
-            sample.finish, is_finished = "time", False
-        finally:
-            sample.counts["tool_s"] = hosted.seconds
-        if self._config.episode.environment:
-            rewards = list(sample.turn_rewards)
-            try:
-                if (whole := await hosted.get_reward()) is not None:
-                    rewards.append(whole)
-            except EpisodeError:
-                if sample.finish != "time":  # which may have cost the episode its process
-                    raise
-            if rewards or self._host.has_step or not is_finished:
-                sample.rewards[ENVIRONMENT] = float(sum(rewards))
-        return is_finished
-
-    async def _until_done_or_limit(
-        self, conversation: Conversation, prompt: Prompt, hosted: HostedEpisode
-    ) -> bool:
-        sample, max_turns = conversation.sample, self._config.episode.max_turns
-        if not self._model.keep_reasoning:
-            self._require_messages(prompt, "episode.keep_reasoning = false")
-        row = Row("a row", prompt.content, dict(prompt.columns))
-        context = conversation.opening(self._chat.frame(row, hosted.tools))
-        room = max_tokens = conversation.sampling.max_tokens
-        while True:
-            ((reply, _),) = await conversation.reply(context, room)
-            is_cut_off, is_last = sample.finish == "length", sample.counts["turns"] == max_turns
-            if reply.tool_calls and (is_cut_off or is_last):  # nobody would read the results
-                sample.finish = "length" if is_cut_off else "turns"
-                return False
-            answers = await self._answer(reply, sample, hosted)
-            if not answers:
-                return self._host.has_step or not is_cut_off
-            if is_cut_off or is_last:
-                sample.finish = "length" if is_cut_off else "turns"
-                return not is_cut_off  # many environments are meant to last for max_turns
-            if any(answer["role"] == "assistant" for answer in answers):
-                self._require_messages(prompt, "an observation with an assistant's message")
-            messages = [*context.messages, as_history(reply), *answers]
-            context = conversation.context(messages, context.frame)
-            room = max_tokens - (len(context.token_ids) - len(prompt.token_ids))
-            if room < 1:
-                sample.finish = "length"
-                return False
-
-    async def _answer(self, reply: Reply, sample: Sample, hosted: HostedEpisode) -> Messages:
-        """Return the messages that answer a turn. There are none if the episode is done."""
-        if reply.tool_calls:
-            return [await _call(call, sample, hosted) for call in reply.tool_calls]
-        if not self._host.has_step:
-            return []
-        step = await hosted.step(reply.content)
-        sample.turn_rewards.append(step.reward)
-        return step.messages
-
-    def _require_messages(self, prompt: Prompt, cause: str) -> None:
-        """Refuse a prompt that cannot be rendered again as the start of a longer conversation."""
-        is_finished_text = not self._has_template or self._chat.is_templated(prompt.content)
-        if is_finished_text or prompt.messages[-1]["role"] == "assistant":
-            raise RollwiseError(
-                f"{cause} renders the prompt again, so the prompt must go through the chat "
-                "template, and cannot end with a message for the model to continue"
             )
 
     async def _reset(self, group: Group, episodes: Sequence[HostedEpisode]) -> None:
@@ -236,17 +156,6 @@ def _contained(sample: Sample) -> Iterator[None]:
     except EpisodeError as error:
         sample.finish, sample.failure = "error", str(error)
         sample.graded = sample.ignored = True
-
-
-async def _call(call: Call, sample: Sample, hosted: HostedEpisode) -> dict[str, str]:
-    """Run a tool call, and return the message with its result."""
-    sample.counts["tool_calls"] += 1
-    content, is_error = f"error: {call.error}", True
-    if call.name and not call.error:
-        result = await hosted.call(call.name, call.arguments)
-        content, is_error = result.content, result.is_error
-    sample.counts["tool_errors"] += is_error
-    return {"role": "tool", "name": call.name or "", "tool_call_id": call.id, "content": content}
 
 
 def _charge_unfinished(samples: Sequence[Sample], unfinished: Sequence[Sample]) -> None:

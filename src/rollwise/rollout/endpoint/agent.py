@@ -7,11 +7,10 @@ from typing import Any, Literal
 
 from rollwise.config import EpisodeConfig
 from rollwise.config.redaction import PLACEHOLDER
-from rollwise.data.chat import Chat
 from rollwise.data.messages import from_openai
 from rollwise.data.rows import Row
 from rollwise.errors import EpisodeError, RollwiseError
-from rollwise.records import Prompt
+from rollwise.records import ENVIRONMENT
 from rollwise.rollout.conversation import Context, Conversation
 from rollwise.rollout.endpoint.protocol import ApiError, ChatRequest, Choice, completion
 from rollwise.rollout.endpoint.server import Endpoint
@@ -27,8 +26,6 @@ class AgentEpisode:
     def __init__(
         self,
         conversation: Conversation,
-        chat: Chat,
-        prompt: Prompt,
         config: EpisodeConfig,
         window: int,
         on_overruled: Callable[[list[str]], None],
@@ -37,7 +34,8 @@ class AgentEpisode:
 
         `on_overruled` is given the names of the sampling parameters that a request sets in vain.
         """
-        self._conversation, self._sample, self._chat = conversation, conversation.sample, chat
+        self._conversation, self._sample = conversation, conversation.sample
+        prompt = conversation.prompt
         self._row = Row("a row", prompt.content, dict(prompt.columns))
         self._config, self._window, self._on_overruled = config, window, on_overruled
         self._turns = self._sampled_tokens = 0
@@ -45,11 +43,11 @@ class AgentEpisode:
         self._limit: Literal["length", "turns", "time"] | None = None  # met by the latest request
         self._fault: Exception | None = None  # the engine's, for which the agent is not to blame
 
-    async def run(self, endpoint: Endpoint, hosted: HostedEpisode) -> float | None:
-        """Return the agent's reward, if it gives one, and set the sample's `finish`.
+    async def run(self, endpoint: Endpoint, hosted: HostedEpisode) -> bool:
+        """Run the agent, and set the sample's `finish` and the agent's reward.
 
-        An agent that raises because it has met a limit was cut off. Any other failure is raised
-        as an `EpisodeError`.
+        Return False if it met a limit and gave no reward, whether or not it then raised. Any other
+        failure is raised as an `EpisodeError`.
         """
         reward = failure = None
         async with endpoint.serving(self._complete) as key:
@@ -79,7 +77,9 @@ class AgentEpisode:
                 "Does its client get base_url and api_key, and are its requests refused?"
             )
         self._sample.finish = self._limit or "stop"
-        return reward
+        if reward is not None or self._limit:
+            self._sample.rewards[ENVIRONMENT] = reward or 0.0
+        return reward is not None or not self._limit
 
     async def _wait_for(self, agent: asyncio.Task[Any]) -> None:
         """Wait until the agent ends, the engine fails, or the agent has used up its time.
@@ -135,7 +135,7 @@ class AgentEpisode:
         return completion(request, choices, len(context.token_ids))
 
     def _context(self, request: ChatRequest) -> Context:
-        frame = self._chat.agent_frame(self._row, request.offered_tools)
+        frame = self._conversation.model.chat.agent_frame(self._row, request.offered_tools)
         for name, value in (request.chat_template_kwargs or {}).items():
             if frame.variables.get(name) != value:
                 raise ApiError(
