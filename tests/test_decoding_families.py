@@ -9,7 +9,7 @@ import torch
 import naive
 import tiny
 from rollwise.engines.embedded.cache import page_bytes
-from rollwise.engines.embedded.scheduler import PAGE
+from rollwise.engines.embedded.pages import PAGE
 from rollwise.errors import RollwiseError
 from rollwise.model.support import probe_support
 from test_packed_families import FAMILIES, WINDOWS

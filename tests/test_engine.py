@@ -10,9 +10,10 @@ import naive
 import tiny
 from rollwise import RollwiseError
 from rollwise.algorithms.distribution import TopKTopP
+from rollwise.engines.embedded.pages import PAGE
 from rollwise.engines.embedded.requests import Request, Row
 from rollwise.engines.embedded.sampler import Sampler
-from rollwise.engines.embedded.scheduler import PAGE, Scheduler
+from rollwise.engines.embedded.scheduler import Scheduler
 from rollwise.records import Sample, SamplingParams
 
 either_path = pytest.mark.parametrize(

@@ -11,8 +11,9 @@ from rollwise.algorithms.distribution import TopKTopP
 from rollwise.device.accelerator import Accelerator
 from rollwise.engines.embedded.batch import Batch, describe
 from rollwise.engines.embedded.cache import GatherLayout, slots_of
+from rollwise.engines.embedded.pages import PAGE
 from rollwise.engines.embedded.requests import Request, Row
-from rollwise.engines.embedded.scheduler import PAGE, Scheduler
+from rollwise.engines.embedded.scheduler import Scheduler
 from rollwise.model.attention import Scoring, SegmentLayout
 from rollwise.model.packing import Pack, Tree
 from rollwise.model.support import AttentionLayer

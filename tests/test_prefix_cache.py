@@ -34,14 +34,17 @@ def caching(model, settings=None, eos_ids=range(2, 12), context=600):
     """Whatever reads a slot that nothing has written gets a NaN."""
     settings = {"rollout.max_tokens": context} | (settings or {})
     engine = tiny.engine(model, settings, eos_ids, longest_prompt=40, caches_prefixes=True)
-    for cache in engine.generator._decoder._caches:
+    runner = engine.generator._decoder
+    for cache in runner._caches + runner._window_caches:
         cache[64:].fill_(torch.nan)
     return poisoned(engine) if engine.generator.states else engine
 
 
 def shrink(engine, pages, rows):
     generator = engine.generator
-    generator.scheduler = PrefixScheduler(pages, rows, bool(generator.states))
+    generator.scheduler = PrefixScheduler(
+        pages, rows, generator.scheduler.windows, bool(generator.states)
+    )
     return generator.scheduler
 
 

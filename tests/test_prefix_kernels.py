@@ -11,8 +11,8 @@ import tiny
 from rollwise.device.accelerator import Accelerator
 from rollwise.engines.embedded.cache import GatherLayout, slots_of
 from rollwise.engines.embedded.extensions import ExtensionLayout
+from rollwise.engines.embedded.pages import PAGE
 from rollwise.engines.embedded.requests import Extension
-from rollwise.engines.embedded.scheduler import PAGE
 from rollwise.engines.embedded.states import step_states
 from rollwise.model.attention import Scoring
 from rollwise.model.precision import cast_parameters
@@ -23,9 +23,11 @@ from test_state_slots import hybrid
 
 pytest.importorskip("triton")
 
-from rollwise.engines.embedded import extension_attention, graphs
+from rollwise.engines.embedded import extension_attention, graphs, probe
 from test_kernels import DEVICE, EXACT, ON_GPU, TOLERANCE
 from test_state_kernels import WIDE
+
+CHECK = probe.DecodeProbe.check
 
 
 @pytest.mark.parametrize(
@@ -124,6 +126,21 @@ def test_turns_that_end_while_the_device_runs_ahead(name, monkeypatch):
         ("length", False),
     }
     assert naive.gaps(model, groups).max() < 1e-4
+
+
+@pytest.mark.usefixtures("kernels_anywhere")
+@pytest.mark.parametrize("name", [pytest.param("qwen3", marks=ON_GPU)])
+def test_the_probe_takes_wrong_fused_kernels_out_of_the_prefill_too(name, monkeypatch):
+    monkeypatch.setattr(probe.DecodeProbe, "check", CHECK)
+    monkeypatch.setattr(probe, "SEQUENCES", 1)
+    monkeypatch.setattr(graphs, "SMALLEST_BATCH", 2)
+    monkeypatch.setattr(graphs, "PREFILL_SIZES", (8,))
+    monkeypatch.setattr(extension_attention, "PROGRAMS", 1)
+    monkeypatch.setattr(graphs.FusedLayers, "_mlp", lambda _, __, hidden: hidden[None])
+    model = MODELS[name]()
+    engine = caching(model, EXACT)
+    assert not engine.generator._decoder.fused
+    assert naive.gaps(model, tiny.generate(engine, [7], samples=1, max_tokens=1)).max() < 1e-4
 
 
 WINDOWED_SIZES = {"hidden_size": 256, "intermediate_size": 512, "sliding_window": 100}

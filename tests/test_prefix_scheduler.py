@@ -4,15 +4,17 @@ import random
 from collections import Counter
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rollwise.engines.embedded.cache import slots_of
 from rollwise.engines.embedded.endings import Endings
 from rollwise.engines.embedded.extensions import passes
+from rollwise.engines.embedded.pages import PAGE
 from rollwise.engines.embedded.prefix_scheduler import STATES_PER_ROW, PrefixScheduler
 from rollwise.engines.embedded.requests import Request, Row
-from rollwise.engines.embedded.scheduler import PAGE
+from rollwise.engines.embedded.windows import WindowPool
 from rollwise.records import Sample, SamplingParams
 
 EOS, STOP = 8, 9
@@ -23,8 +25,9 @@ MAX_TOKENS = 80
 class Device:
     """A slot or a state holds a hash of the weights' version and of all tokens up to its own."""
 
-    def __init__(self, has_states):
-        self.slots, self.states, self.version, self.has_states = {}, {}, 0, has_states
+    def __init__(self, has_states=False, window=0):
+        self.has_states, self.window = has_states, window
+        self.slots, self.window_slots, self.states, self.version = {}, {}, {}, 0
 
     def hashes(self, tokens):
         found = [hash((self.version,))]
@@ -32,45 +35,66 @@ class Device:
             found.append(hash((found[-1], token)))
         return found
 
+    def compute(self, sequence, start, slots, window_slots):
+        """Write the tokens from `start` on, and check what they read. Return the written pages."""
+        expected = self.hashes(sequence)[1:]
+        pools = [(self.slots, slots, 0)]
+        if self.window:
+            pools.append((self.window_slots, window_slots, max(0, start + 1 - self.window)))
+        for memory, table, oldest in pools:
+            assert all(slot >= PAGE for slot in table[start : len(expected)])
+            memory.update(zip(table[start:], expected[start:], strict=False))
+            assert [memory[slot] for slot in table[oldest : len(expected)]] == expected[oldest:]
+        return {slot // PAGE for slot in slots[start : len(expected)]}
+
     def prefill(self, requests, max_tokens):
+        sequences = {id(r.extension.pages): r.inputs(r.rows[0]) for r in requests}
         for extensions in passes([request.extension for request in requests], max_tokens):
             assert sum(len(each.tokens) for each in extensions) <= max_tokens
-            assert not any(each.page_to_copy for each in extensions[1:])
             first = extensions[0]
-            if first.page_to_copy:
-                target = first.pages[first.start // PAGE]
-                for offset in range(PAGE):
-                    value = self.slots.get(first.page_to_copy * PAGE + offset)
-                    self.slots[target * PAGE + offset] = value
+            sources = (first.page_to_copy, first.window_page_to_copy)
+            memories = (self.slots, self.window_slots)
+            for memory, source, table in zip(memories, sources, first.tables, strict=True):
+                for offset in range(PAGE if source else 0):
+                    target = table[first.start // PAGE] * PAGE + offset
+                    memory[target] = memory.get(source * PAGE + offset)
             if not first.tokens:
                 self.states[first.state_to] = self._initial(first)
             initial = [self._initial(each) for each in extensions]
             for each, state in zip(extensions, initial, strict=True):
-                slots = slots_of(each.pages, each.end).tolist()
-                value = self.slots[slots[each.start - 1]] if each.start else self.hashes([])[0]
+                slots = (slots_of(table, each.end).tolist() for table in each.tables)
+                self.compute(sequences[id(each.pages)][: each.end], each.start, *slots)
                 for length, token in enumerate(each.tokens, each.start + 1):
-                    value = self.slots[slots[length - 1]] = hash((value, token))
                     state = self.states[each.state_to] = hash((state, token))
                     if length in each.snapshots:
                         self.states[each.snapshots[length]] = state
 
-    def decode(self, request, tokens, users):
-        """Check what the row reads, and write the inputs from which it samples `tokens`."""
-        (row,) = request.rows
+    def decode(self, request, row, tokens):
+        """Compute the inputs from which the row samples `tokens`. Return the written pages."""
         known = [*request.prompt, *row.sample.token_ids]
-        expected = self.hashes(known + tokens[:-1])[1:]
-        slots = slots_of(request.pages + row.pages, len(expected)).tolist()
-        cached = len(known) - 1
-        assert [self.slots[slot] for slot in slots[:cached]] == expected[:cached]
         if self.has_states:
             assert self.states[row.state_slot] == self.hashes(known[:-1])[-1]
-            self.states[row.state_slot] = expected[-1]
-        for slot, value in zip(slots[cached:], expected[cached:], strict=True):
-            assert users[slot // PAGE] == 1
-            self.slots[slot] = value
+            self.states[row.state_slot] = self.hashes(known + tokens[:-1])[-1]
+        return self.compute(known + tokens[:-1], len(known) - 1, *slots_of_row(request, row))
 
     def _initial(self, extension):
         return self.states.get(extension.state_from) if extension.start else self.hashes([])[0]
+
+
+def slots_of_row(request, row):
+    tables = [(request.pages, row.pages), (request.window_pages, row.window_pages)]
+    trunk = request.trunk_length
+    return [[*slots_of(a, trunk).tolist(), *slots_of(b, None).tolist()] for a, b in tables]
+
+
+def assert_no_twin_is_lost(scheduler):
+    pool, running = scheduler.windows, scheduler.running
+    owners = [*running, *(row for request in running for row in request.rows)]
+    pairs = [pair for o in owners for pair in zip(o.pages, o.window_pages, strict=True) if pair[1]]
+    assert +pool.users == Counter(page for page, _ in pairs)
+    assert all(pool.twins[page] == twin for page, twin in pairs)
+    assert pool.twins.keys() - dict(pairs).keys() == pool.unused.keys()
+    assert sorted([*pool.twins.values(), *pool.free]) == [*range(1, pool.capacity + 1)]
 
 
 def new_request(prompt):
@@ -88,12 +112,20 @@ def assert_nothing_is_lost(scheduler):
     slots = [row.state_slot for row in rows if row.state_slot] + scheduler.free_states
     slots += [snapshot.slot for snapshot in scheduler.snapshot_cache.snapshots.values()]
     assert sorted(slots) == [*range(1, scheduler.max_rows * STATES_PER_ROW + 1)]
+    if scheduler.windows:
+        assert_no_twin_is_lost(scheduler)
 
 
-@given(st.integers(0, 2**32), st.integers(6, 24), st.integers(1, 6), st.booleans())
-def test_rows_read_their_own_sequences_and_no_page_is_lost(seed, pages, max_rows, has_states):
-    rng = random.Random(seed)
-    scheduler, device = PrefixScheduler(pages, max_rows, has_states), Device(has_states)
+@pytest.mark.parametrize("layers", ["attention", "recurrent", "sliding"])
+@given(st.integers(0, 2**32), st.integers(6, 24), st.integers(1, 6))
+def test_rows_read_their_own_sequences_and_no_page_is_lost(layers, seed, pages, max_rows):
+    rng, has_states = random.Random(seed), layers == "recurrent"
+    window = rng.choice([1, 10, 64, 100]) if layers == "sliding" else 0
+    pool = WindowPool(rng.randint(6, 12), window) if window else None
+    scheduler, device = (
+        PrefixScheduler(pages, max_rows, pool, has_states),
+        Device(has_states, window),
+    )
     histories, samples = [[0]], {}
     steps, pass_tokens = rng.choice([5, 40]), rng.choice([30, 500])
 
@@ -122,7 +154,8 @@ def test_rows_read_their_own_sequences_and_no_page_is_lost(seed, pages, max_rows
             count = min(steps, request.remaining(row))
             drawn = rng.choices([0, 1, EOS, STOP], [80, 10, 1, 1], k=count)
             drawn = drawn[: drawn.index(EOS) + 1] if EOS in drawn else drawn
-            device.decode(request, drawn, scheduler.page_cache.users)
+            written = device.decode(request, row, drawn)
+            assert all(scheduler.page_cache.users[page] == 1 for page in written)
             request.record(row, drawn, [0.0] * len(drawn), 0, ENDINGS)
             request.done.cancelled = rng.random() < 0.02
         histories += [[*ended.prompt, *samples[ended].token_ids] for ended in scheduler.retire()]

@@ -45,7 +45,7 @@ def poisoned(engine):
 
 
 def shrink(engine, pages, rows):
-    engine.generator.scheduler = Scheduler(pages, rows)
+    engine.generator.scheduler = Scheduler(pages, rows, engine.generator.scheduler.windows)
     return engine.generator.scheduler
 
 
@@ -154,7 +154,7 @@ def test_slots_and_pages_fit_the_engines_memory_or_are_refused(room, max_tokens)
         with pytest.raises(RollwiseError, match=r"recurrent states .* raise engine\.memory"):
             sized(room, settings)
         return
-    pages, rows = sized(room, settings)
+    pages, rows, _, _ = sized(room, settings)
     assert pages * page + (rows + 1) * slot <= room
     assert Scheduler(pages, rows).rows_per_request(200, max_tokens) >= 1
     assert rows == 256 or (rows + 2) * slot > room / 2 or rows * slot + 516 * page > room / 2
@@ -176,6 +176,6 @@ def test_a_wrong_decode_step_is_refused_at_the_start(monkeypatch):
 @pytest.mark.parametrize("family", [DENSE, EXPERTS])
 def test_the_probe_allows_for_bfloat16_and_the_smallest_cache(family, monkeypatch):
     model = hybrid(family)
-    monkeypatch.setattr("rollwise.engines.embedded.paged.cache_size", lambda *_: (2, 1))
+    monkeypatch.setattr("rollwise.engines.embedded.paged.cache_size", lambda *_: (2, 1, 0, 0))
     groups = tiny.generate(tiny.engine(model, {"trainer.dtype": "bfloat16"}), [9], 2, max_tokens=4)
     assert naive.gaps(model, groups).median() < 0.1

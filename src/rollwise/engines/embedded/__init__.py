@@ -7,4 +7,5 @@ a model with Gated DeltaNet layers, each running row also has a state slot.
 
 In a run with episodes, pages and states outlive their requests, in a prefix cache. A request then
 has one row, and its prefill is an extension: the tokens that follow the prefix that was cached.
+Layers with a sliding window may keep their keys in a smaller pool, in which a page has a twin.
 """

@@ -6,15 +6,15 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
+from rollwise.engines.embedded.pages import SCRATCH_PAGE
 from rollwise.engines.embedded.requests import Request
-from rollwise.engines.embedded.scheduler import SCRATCH_PAGE
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 ADVANCING = 3  # each decode step updates this many leading fields of a batch, in place
 
 
 class Batch(NamedTuple, Generic[Array]):
-    """The inputs of a decode step. Each field but `pages` is [rows].
+    """The inputs of a decode step. Each field but the page tables is [rows].
 
     An idle row, which is padding or has finished, has `remaining == 0`.
     """
@@ -30,11 +30,12 @@ class Batch(NamedTuple, Generic[Array]):
     seeds: Array
     temperatures: Array
     pages: Array  # all page tables, one after another
+    window_pages: Array  # their twins; without a window pool, only the scratch page
 
 
 def describe(requests: Sequence[Request], size: int) -> Batch[np.ndarray]:
     """Return the batch of the requests' rows, in order, padded with idle rows to `size`."""
-    pages = [SCRATCH_PAGE]
+    pages, window_pages = [SCRATCH_PAGE], [SCRATCH_PAGE]
     integers = np.zeros((9, size), np.int64)
     temperatures = np.ones(size, np.float32)
     rows: list[tuple[int, ...]] = []
@@ -43,6 +44,7 @@ def describe(requests: Sequence[Request], size: int) -> Batch[np.ndarray]:
         trunk = (request.trunk_length, request.first_offset)
         trunk_table = len(pages)
         pages += request.pages
+        window_pages += request.window_pages
         for row in request.rows:
             token = (row.sample.token_ids or request.prompt)[-1]
             length = request.first_offset + request.length(row) + 1
@@ -50,6 +52,8 @@ def describe(requests: Sequence[Request], size: int) -> Batch[np.ndarray]:
             places = (len(pages), trunk_table, row.state_slot)
             rows.append((token, length, remaining, *trunk, *places, row.sample.seed))
             pages += row.pages
+            window_pages += row.window_pages
     if rows:
         integers[:, : len(rows)] = np.array(rows).T
-    return Batch._make([*integers, temperatures, np.array(pages, np.int64)])
+    tables = (np.array(each, np.int64) for each in (pages, window_pages))
+    return Batch._make([*integers, temperatures, *tables])

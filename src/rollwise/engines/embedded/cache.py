@@ -3,19 +3,33 @@
 A slot is the place of one token in the cache: page * PAGE + the offset within the page.
 """
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rollwise.device import internals
 from rollwise.device.accelerator import Accelerator
 from rollwise.engines.embedded.batch import Batch
-from rollwise.engines.embedded.scheduler import PAGE
+from rollwise.engines.embedded.pages import PAGE
 from rollwise.engines.embedded.states import step_states
 from rollwise.model.attention import Layout, Scoring
 from rollwise.model.support import AttentionLayer
+
+
+class Slots(NamedTuple):
+    """Where some tokens are cached. Without a window pool, only `full` counts."""
+
+    full: Tensor
+    window: Tensor
+
+
+def in_window_pool(module: Any) -> bool:
+    """Return whether an attention module has its keys and values in the window pool."""
+    return getattr(module, "uses_window_pool", False)
 
 
 def page_bytes(layers: Sequence[AttentionLayer], dtype: torch.dtype) -> int:
@@ -25,37 +39,47 @@ def page_bytes(layers: Sequence[AttentionLayer], dtype: torch.dtype) -> int:
 
 
 def attach_cache(
-    model: Any, layers: Sequence[AttentionLayer], pages: int, accelerator: Accelerator
+    model: Any,
+    layers: Sequence[AttentionLayer],
+    pages: int,
+    window_pages: int,
+    accelerator: Accelerator,
 ) -> None:
     """Give each attention module `paged_keys` and `paged_values`, [slots, kv_heads, head_dim].
 
     Each module has its own tensors, since indexing one shared cache by layer number would make
     torch compile each layer separately. One that reads another's keys has `writes_cache` off.
+    Layers with a sliding window have `window_pages`, unless that is 0.
     """
     for layer in layers:
         module = model.get_submodule(layer.name)
         module.writes_cache = layer.keys_from is None
+        module.uses_window_pool = bool(window_pages and layer.scoring.window)
+        count = window_pages if module.uses_window_pool else pages
         for buffer in ("paged_keys", "paged_values"):
             if layer.keys_from:
                 cache = getattr(model.get_submodule(layer.keys_from), buffer)
             else:
                 # It is left uninitialised, so that a CPU commits only the pages that get used.
-                size = ((pages + 1) * PAGE, layer.kv_heads, layer.key_dim)
+                size = ((count + 1) * PAGE, layer.kv_heads, layer.key_dim)
                 cache = torch.empty(size, dtype=accelerator.dtype, device=accelerator.device)
                 cache[:PAGE] = 0
             # As a registered buffer its size, which differs from run to run, would be compiled in.
             setattr(module, buffer, accelerator.varying(cache))
 
 
-def cache_tensors(model: Any) -> list[Tensor]:
-    """Return the keys and the values of all layers that have their own."""
-    writers = [module for module in model.modules() if getattr(module, "writes_cache", False)]
+def cache_tensors(model: Any, of_window_pool: bool) -> list[Tensor]:
+    """Return the keys and the values of the layers in one of the two pools."""
+    in_pool = (module for module in model.modules() if in_window_pool(module) == of_window_pool)
+    writers = [module for module in in_pool if getattr(module, "writes_cache", False)]
     return [cache for module in writers for cache in (module.paged_keys, module.paged_values)]
 
 
-def page_of(cache: Tensor, page: int) -> Tensor:
-    """Return a view of one page of a tensor that has an entry for each slot."""
-    return cache[page * PAGE : (page + 1) * PAGE]
+def copy_page(caches: Sequence[Tensor], source: int, target: int) -> None:
+    """Copy one page to another, in tensors that have an entry for each slot."""
+    if caches and source != target:  # evicting the source may have made it the target
+        targets = [cache.narrow(0, target * PAGE, PAGE) for cache in caches]
+        internals.copy_all(targets, [cache.narrow(0, source * PAGE, PAGE) for cache in caches])
 
 
 def slots_of(pages: list[int], length: int) -> np.ndarray:
@@ -71,7 +95,7 @@ def slots_in(pages: Tensor, tables: Tensor, offsets: Tensor) -> Tensor:
 class Caching:
     """An attention layout that writes keys and values to the cache, then delegates to another."""
 
-    def __init__(self, slots: Tensor, layout: Layout) -> None:
+    def __init__(self, slots: Slots, layout: Layout) -> None:
         self._slots, self._layout = slots, layout
 
     def attend(
@@ -85,8 +109,9 @@ class Caching:
     ) -> Tensor:
         """Store each token's key and value in its slot, and return the attention output."""
         if module.writes_cache:
-            module.paged_keys[self._slots] = key.to(module.paged_keys.dtype)
-            module.paged_values[self._slots] = value.to(module.paged_values.dtype)
+            slots = self._slots.window if in_window_pool(module) else self._slots.full
+            module.paged_keys[slots] = key.to(module.paged_keys.dtype)
+            module.paged_values[slots] = value.to(module.paged_values.dtype)
         return self._layout.attend(module, query, key, value, scoring, sinks)
 
     def gated_delta(
@@ -113,15 +138,20 @@ class GatherLayout:
         rows = torch.arange(len(trunks), device=trunks.device)
         # The index of each row once every trunk is padded to the same number of rows.
         self._padded_rows = trunks * self._rows_per_trunk + rows - first_rows[trunks]
-        self._trunk_slots = _padded_slots(
-            batch.pages, batch.trunk_tables[first_rows], batch.trunk_lengths[first_rows]
-        )
-        self._own_slots = _padded_slots(batch.pages, batch.tables, batch.lengths)
+
+        @functools.cache
+        def padded_slots(of_window_pool: bool) -> tuple[Tensor, Tensor]:
+            pages = batch.window_pages if of_window_pool else batch.pages
+            of_trunks = (batch.trunk_tables[first_rows], batch.trunk_lengths[first_rows])
+            return _padded_slots(pages, *of_trunks), _padded_slots(
+                pages, batch.tables, batch.lengths
+            )
+
+        self._slots = padded_slots
 
         forks = batch.trunk_lengths[:, None]
         self._last = forks + (batch.lengths[:, None] - 1).clamp(min=0)
-        shared = torch.arange(self._trunk_slots.shape[1], device=forks.device)
-        own = torch.arange(self._own_slots.shape[1], device=forks.device)
+        shared, own = (torch.arange(s.shape[1], device=forks.device) for s in padded_slots(False))
         # Padding gets a position after the query's, so the causal mask hides it.
         self._positions = torch.cat([shared.where(shared < forks, self._last + 1), forks + own], 1)
 
@@ -137,8 +167,7 @@ class GatherLayout:
         """Return the attention of `query`, [rows, heads, head_dim], over each row's cache."""
         # Grouped-query attention: [rows, kv_heads, queries per KV head, head_dim].
         grouped = query.float().unflatten(1, (key.shape[1], -1))
-        trunk = _by_head(self._trunk_slots, key.shape[1])
-        own = _by_head(self._own_slots, key.shape[1])
+        trunk, own = (_by_head(each, key.shape[1]) for each in self._slots(in_window_pool(module)))
         scores = [
             self._with_trunks(grouped, _gather(module.paged_keys, trunk).mT),
             grouped @ _gather(module.paged_keys, own).mT,

@@ -8,23 +8,23 @@ import torch
 from torch import Tensor
 
 from rollwise.algorithms.distribution import TopKTopP
-from rollwise.device import internals
 from rollwise.device.accelerator import Accelerator
 from rollwise.engines.embedded.batch import ADVANCING, Batch, describe
 from rollwise.engines.embedded.cache import (
     Caching,
     GatherLayout,
+    Slots,
     cache_tensors,
-    page_of,
+    copy_page,
     slots_in,
     slots_of,
 )
 from rollwise.engines.embedded.extensions import ExtensionLayout, passes, token_inputs
+from rollwise.engines.embedded.pages import PAGE
 from rollwise.engines.embedded.prefill import StoringStates
-from rollwise.engines.embedded.requests import Extension, Request
+from rollwise.engines.embedded.requests import Extension, Request, Row
 from rollwise.engines.embedded.routes import RouteCache
 from rollwise.engines.embedded.sampler import Sampler
-from rollwise.engines.embedded.scheduler import PAGE
 from rollwise.engines.embedded.states import StateCache
 from rollwise.model.attention import Layout, hidden_states, packed_layout
 from rollwise.model.head import ChunkedHead
@@ -56,7 +56,8 @@ class Decoder:
         self._accelerator = accelerator
         self._routes = routes
         self._states = states
-        self._caches = cache_tensors(model)
+        self._caches = cache_tensors(model, of_window_pool=False)
+        self._window_caches = cache_tensors(model, of_window_pool=True)
         self._eos = self._accelerator.upload(np.array([*eos_ids, IDLE]))
 
     @torch.no_grad()
@@ -69,17 +70,16 @@ class Decoder:
                     self._extend(with_tokens)
             return
         trees: dict[Request, Tree] = {}
-        slots: list[np.ndarray] = []
+        size = 0
         for request in requests:
             generated = [row.sample.token_ids for row in request.rows]
             tree = Tree.predicting(request.prompt, generated)
-            if sum(map(len, slots)) + tree.size > self._accelerator.efficient_tokens:
-                self._prefill_pack(trees, slots)
-                trees, slots = {}, []
+            if size + tree.size > self._accelerator.efficient_tokens:
+                self._prefill_pack(trees)
+                trees, size = {}, 0
             trees[request] = tree
-            slots.append(slots_of(request.pages, request.trunk_length))
-            slots += [slots_of(row.pages, len(row.sample.token_ids)) for row in request.rows]
-        self._prefill_pack(trees, slots)
+            size += tree.size
+        self._prefill_pack(trees)
         if self._states:
             # A prompt of one token leaves nothing to compute for a row that has just begun.
             rows = [row for request in requests if not request.trunk_length for row in request.rows]
@@ -108,26 +108,40 @@ class Decoder:
         rows = sum(len(request.rows) for request in requests)
         return Batch(*map(self._accelerator.upload, describe(requests, rows)))
 
-    def _prefill_pack(self, trees: dict[Request, Tree], slots: list[np.ndarray]) -> None:
+    def _prefill_pack(self, trees: dict[Request, Tree]) -> None:
         if any(tree.size for tree in trees.values()):
             pack = Pack.of(list(trees.values()))
-            targets = self._accelerator.varying(self._accelerator.upload(np.concatenate(slots)))
+            targets = self._slots_of_pack(trees)
             tokens, positions = map(self._accelerator.upload, (pack.tokens, pack.positions))
-            self._expect(targets)
+            self._expect(targets.full)
             layout = packed_layout(pack, self._accelerator)
             if self._states:
                 layout = StoringStates.for_requests(list(trees), pack, layout, self._accelerator)
             hidden_states(self._model, tokens, positions, Caching(targets, layout))
 
+    def _slots_of_pack(self, requests: Collection[Request]) -> Slots:
+        """Return the slots of each request's trunk, and then of its rows' tokens."""
+        runs: list[tuple[Request | Row, int]] = []
+        for request in requests:
+            runs.append((request, request.trunk_length))
+            runs += [(row, len(row.sample.token_ids)) for row in request.rows]
+        full = window = self._to_device(np.concatenate([slots_of(o.pages, n) for o, n in runs]))
+        if self._window_caches:
+            window = self._to_device(np.concatenate([slots_of(o.window_pages, n) for o, n in runs]))
+        return Slots(full, window)
+
+    def _to_device(self, array: np.ndarray) -> Tensor:
+        return self._accelerator.varying(self._accelerator.upload(array.copy()))
+
     def _copy_from_cache(self, extension: Extension) -> None:
         """Copy the page in which the prefix ends, and its state if no tokens follow it."""
-        source = extension.page_to_copy
-        # Evicting the source may have made it the target.
-        if source and source != (target := extension.pages[extension.start // PAGE]):
-            targets = [page_of(cache, target) for cache in self._caches]
-            internals.copy_all(targets, [page_of(cache, source) for cache in self._caches])
+        index = extension.start // PAGE
+        if source := extension.page_to_copy:
+            copy_page(self._caches, source, extension.pages[index])
             if self._routes:
-                self._routes.copy_page(source, target)
+                self._routes.copy_page(source, extension.pages[index])
+        if source := extension.window_page_to_copy:
+            copy_page(self._window_caches, source, extension.window_pages[index])
         if self._states and not extension.tokens:
             if extension.start:
                 self._states.restore(extension.state_to, self._states.save(extension.state_from))
@@ -137,8 +151,10 @@ class Decoder:
     def _extend(self, extensions: Sequence[Extension]) -> None:
         """Run one forward pass over the extensions' tokens, in the model's own code."""
         size = sum(len(each.tokens) for each in extensions)
-        tokens, positions, slots = map(self._accelerator.upload, token_inputs(extensions, size))
-        self._expect(self._accelerator.varying(slots))
+        inputs = token_inputs(extensions, size)
+        tokens, positions = map(self._accelerator.upload, inputs[:2])
+        slots = Slots(*map(self._to_device, inputs[2:]))
+        self._expect(slots.full)
         layout = self._extension_layout(extensions, size)
         if self._states:
             layout = StoringStates.for_extensions(extensions, layout, self._accelerator)
@@ -161,14 +177,15 @@ class Decoder:
     def _forward(self, batch: Batch[Tensor], layout: Layout) -> tuple[Tensor, Tensor]:
         """Return the final hidden states of the input tokens, and each response's length."""
         places = (batch.trunk_lengths, batch.first_offsets, batch.tables)
-        offsets, positions, slots = self._accelerator.call(
-            _locate, batch.pages, batch.lengths, batch.remaining, *places
+        window_pages = batch.window_pages if self._window_caches else None
+        offsets, positions, *in_pools = self._accelerator.call(
+            _locate, batch.pages, window_pages, batch.lengths, batch.remaining, *places
         )
-        self._accelerator.varying(slots)
-        self._expect(slots)
+        slots = Slots(*map(self._accelerator.varying, in_pools))
+        self._expect(slots.full)
         return self._last_states(batch.tokens, positions, slots, layout), offsets
 
-    def _last_states(self, tokens: Tensor, positions: Tensor, slots: Tensor, layout: Any) -> Tensor:
+    def _last_states(self, tokens: Tensor, positions: Tensor, slots: Slots, layout: Any) -> Tensor:
         return hidden_states(self._model, tokens, positions, Caching(slots, layout))
 
     def _expect(self, slots: Tensor) -> None:
@@ -178,16 +195,20 @@ class Decoder:
 
 def _locate(
     pages: Tensor,
+    window_pages: Tensor | None,
     lengths: Tensor,
     remaining: Tensor,
     trunk_lengths: Tensor,
     first_offsets: Tensor,
     tables: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each response's length so far, and its input token's position and cache slot."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return each response's length so far, and its input token's position and slots."""
     offsets = (lengths - 1).clamp(min=0)
-    slots = slots_in(pages, tables, offsets) * (remaining > 0)  # idle rows get scratch slot 0
-    return offsets - first_offsets, trunk_lengths + offsets, slots
+    live = remaining > 0  # idle rows get scratch slot 0
+    slots = window_slots = slots_in(pages, tables, offsets) * live
+    if window_pages is not None:
+        window_slots = slots_in(window_pages, tables, offsets) * live
+    return offsets - first_offsets, trunk_lengths + offsets, slots, window_slots
 
 
 def _advance(

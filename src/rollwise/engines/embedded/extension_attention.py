@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollwise.engines.embedded.cache import in_window_pool
 from rollwise.engines.embedded.extensions import MAX_PER_PASS
 from rollwise.engines.embedded.paged_attention import CacheReader, merge_partials
+from rollwise.engines.embedded.pages import PAGE, SCRATCH_PAGE
 from rollwise.engines.embedded.requests import Extension
-from rollwise.engines.embedded.scheduler import PAGE, pages_for
 from rollwise.kernels import paged_kernels
 from rollwise.kernels.overlap import launch_options
 from rollwise.model.attention import Scoring
@@ -24,26 +25,27 @@ def plan_tiles(extensions: Sequence[Extension], size: int) -> list[np.ndarray]:
     """Plan a pass that is padded to `size` tokens.
 
     Return its tiles, [tiles, 4], whose number depends only on `size`; the most partial results of
-    each token, [size]; and the page tables, one after another.
+    each token, [size]; the page tables, one after another; and their twins.
     """
     tiles = np.zeros((size // TILE + MAX_PER_PASS, 4), np.int32)
-    pages: list[int] = []
+    pages, window_pages = [SCRATCH_PAGE], [SCRATCH_PAGE]  # so that neither is empty
     row = tile = 0
     for each in extensions:
         for start in range(each.start, each.end, TILE):
             count = min(TILE, each.end - start)
             tiles[tile] = row, count, start, len(pages)  # as `paged_kernels.TILE_FIELDS` lists them
             row, tile = row + count, tile + 1
-        pages += each.pages[: pages_for(each.end)]
+        pages += each.pages
+        window_pages += each.window_pages
     counts = np.where(np.arange(size) < row, MAX_SPLITS, 0).astype(np.int32)
-    return [tiles, counts, np.array(pages, np.int64)]
+    return [tiles, counts, np.array(pages, np.int64), np.array(window_pages, np.int64)]
 
 
 class PagedTileLayout(CacheReader):
     """Attention over the paged cache for many tokens of a few sequences, from `plan_tiles`."""
 
-    def __init__(self, tiles: Tensor, counts: Tensor, pages: Tensor) -> None:
-        self._plan = (tiles, counts, pages)
+    def __init__(self, tiles: Tensor, counts: Tensor, pages: Tensor, window_pages: Tensor) -> None:
+        self._plan, self._pages, self._window_pages = (tiles, counts), pages, window_pages
 
     def read(
         self,
@@ -54,7 +56,8 @@ class PagedTileLayout(CacheReader):
         gates: Tensor | None = None,
     ) -> Tensor:
         """Return the attention output; see `CacheReader.read`."""
-        tensors = (query.contiguous(), module.paged_keys, module.paged_values, *self._plan)
+        pages = self._window_pages if in_window_pool(module) else self._pages
+        tensors = (query.contiguous(), module.paged_keys, module.paged_values, *self._plan, pages)
         return _attend(*tensors, sinks, gates, scoring.scale, scoring.window, scoring.softcap)
 
     def gated_delta(

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from rollwise.device.accelerator import Accelerator
-from rollwise.engines.embedded.cache import slots_of
+from rollwise.engines.embedded.cache import Slots, in_window_pool, slots_of
+from rollwise.engines.embedded.pages import SCRATCH_STATE
 from rollwise.engines.embedded.requests import Extension
-from rollwise.engines.embedded.scheduler import SCRATCH_STATE
 from rollwise.model.attention import Scoring
 
 MAX_PER_PASS = 16
@@ -60,6 +60,7 @@ def _split(extension: Extension, count: int) -> tuple[Extension, Extension]:
         tokens=extension.tokens[count:],
         start=middle,
         page_to_copy=None,
+        window_page_to_copy=None,
         state_from=extension.state_to,
         snapshots={n: slot for n, slot in extension.snapshots.items() if n > middle},
     )
@@ -67,13 +68,19 @@ def _split(extension: Extension, count: int) -> tuple[Extension, Extension]:
 
 
 def token_inputs(extensions: Sequence[Extension], size: int) -> np.ndarray:
-    """Return a pass's token ids, positions and slots, [3, size]. Padding has the scratch slot."""
-    inputs, row = np.zeros((3, size), np.int64), 0
+    """Return a pass's token ids, positions, and slots in each pool, [4, size], padded with 0."""
+    inputs, row = np.zeros((4, size), np.int64), 0
     for each in extensions:
-        slots = slots_of(each.pages, each.end)[each.start :]
-        inputs[:, row : row + len(slots)] = each.tokens, np.arange(each.start, each.end), slots
-        row += len(slots)
+        slots = [table[each.start :] for table in _slots(each)]
+        own = inputs[:, row : row + len(each.tokens)]
+        own[:] = np.array([each.tokens, np.arange(each.start, each.end), *slots])
+        row += len(each.tokens)
     return inputs
+
+
+def _slots(extension: Extension) -> list[np.ndarray]:
+    """Return the slots of an extension's whole sequence, in each of the two pools."""
+    return [slots_of(table, extension.end) for table in extension.tables]
 
 
 class ExtensionLayout:
@@ -81,7 +88,7 @@ class ExtensionLayout:
 
     def __init__(self, extensions: Sequence[Extension], accelerator: Accelerator) -> None:
         self._lengths = [len(each.tokens) for each in extensions]
-        self._slots = [accelerator.upload(slots_of(each.pages, each.end)) for each in extensions]
+        self._slots = [Slots(*map(accelerator.upload, _slots(each))) for each in extensions]
 
     def attend(
         self,
@@ -94,7 +101,8 @@ class ExtensionLayout:
     ) -> Tensor:
         """Return the attention output. `key` and `value` must already be in the cache."""
         outputs = []
-        for queries, slots in zip(query.split(self._lengths), self._slots, strict=True):
+        for queries, pools in zip(query.split(self._lengths), self._slots, strict=True):
+            slots = pools.window if in_window_pool(module) else pools.full
             if scoring.window:
                 slots = slots[-(len(queries) + scoring.window - 1) :]
             places = torch.arange(len(slots), device=slots.device)

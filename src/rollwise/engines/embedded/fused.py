@@ -12,6 +12,7 @@ import triton
 from torch import Tensor, nn
 
 from rollwise.device.accelerator import Accelerator
+from rollwise.engines.embedded.cache import Slots, in_window_pool
 from rollwise.engines.embedded.delta_step import fused_delta_step
 from rollwise.engines.embedded.experts import (
     lay_out_experts,
@@ -72,7 +73,7 @@ class FusedLayers:
         self._counts = torch.empty(size, dtype=torch.int32, device=accelerator.device)
 
     def hidden_states(
-        self, tokens: Tensor, positions: Tensor, slots: Tensor, layout: SplitKvLayout
+        self, tokens: Tensor, positions: Tensor, slots: Slots, layout: SplitKvLayout
     ) -> Tensor:
         """Return the final hidden states, [rows, width], and write keys and values to `slots`."""
         embed = self._accelerator.compile(_embed)
@@ -95,12 +96,12 @@ class FusedLayers:
 
             if not hasattr(layer, "pre_feedforward_layernorm"):
                 hidden = self._add_rms_norm(branch, residual, layer.post_attention_layernorm)
-                branch = _Branch(self._feed_forward(number, layer.mlp, hidden, slots))
+                branch = _Branch(self._feed_forward(number, layer.mlp, hidden, slots.full))
                 continue
             # Gemma has a norm after each block too.
             branch = branch._replace(post_norm=layer.post_attention_layernorm)
             hidden = self._add_rms_norm(branch, residual, layer.pre_feedforward_layernorm)
-            partials = self._feed_forward(number, layer.mlp, hidden, slots)
+            partials = self._feed_forward(number, layer.mlp, hidden, slots.full)
             branch = _Branch(partials, post_norm=layer.post_feedforward_layernorm)
             if per_layer_inputs is not None:
                 self._add_rms_norm(branch, residual, None)
@@ -132,7 +133,7 @@ class FusedLayers:
         return out
 
     def _attend(
-        self, module: Any, hidden: Tensor, rotation: Rotation, slots: Tensor, layout: SplitKvLayout
+        self, module: Any, hidden: Tensor, rotation: Rotation, slots: Slots, layout: SplitKvLayout
     ) -> _Branch:
         """Return an attention layer's output, and cache the new keys and values."""
         layer = self._attention[module]
@@ -154,7 +155,7 @@ class FusedLayers:
             k_norm.weight if k_norm else None,
             cos,
             sin,
-            slots,
+            slots.window if in_window_pool(module) else slots.full,
             query,
             gates,
             module.paged_keys,

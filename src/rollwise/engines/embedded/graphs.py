@@ -16,6 +16,7 @@ from torch import Tensor
 from rollwise.algorithms.distribution import TopKTopP
 from rollwise.device.accelerator import Accelerator
 from rollwise.engines.embedded.batch import ADVANCING, Batch, describe
+from rollwise.engines.embedded.cache import Slots
 from rollwise.engines.embedded.decoder import EXTENSION_TOKENS, Decoder, Draw
 from rollwise.engines.embedded.extension_attention import PagedTileLayout, plan_tiles
 from rollwise.engines.embedded.extensions import token_inputs
@@ -83,8 +84,8 @@ class GraphDecoder(Decoder):
                 self.fused = FusedLayers(model, layers, accelerator, routes)
         self._pool = torch.cuda.graph_pool_handle()
         listed = pages * MAX_SHARING if caches_prefixes else pages
-        self._page_list = torch.zeros(listed + 1, dtype=torch.int64, device=accelerator.device)
-        accelerator.varying(self._page_list)
+        # All graphs read their page tables from these: one for each pool.
+        self._page_lists = [self._to_device(np.zeros(listed + 1, np.int64)) for _ in Slots._fields]
         self._graph_sets: dict[TopKTopP, dict[int, _Bucket[Draw]]] = {}  # least recently used first
         self._last = self._graph_set(top_k_top_p)[SMALLEST_BATCH]
         self._row_indices: dict[Row, int] = {}
@@ -143,30 +144,32 @@ class GraphDecoder(Decoder):
         self._prefills[size].step()
 
     def _extension_layout(self, extensions: Sequence[Extension], size: int) -> Layout:
-        tiles, counts, pages = map(self._to_device, plan_tiles(extensions, size))
-        self._page_list[: len(pages)] = pages
-        return PagedTileLayout(tiles, counts, self._page_list)
+        tiles, counts, *tables = map(self._to_device, plan_tiles(extensions, size))
+        return PagedTileLayout(tiles, counts, *self._list_pages(tables))
+
+    def _list_pages(self, tables: Sequence[Tensor]) -> list[Tensor]:
+        """Copy each pool's page tables to the start of its list, and return the lists."""
+        for page_list, pages in zip(self._page_lists, tables, strict=True):
+            page_list[: len(pages)] = pages
+        return self._page_lists
 
     @torch.no_grad()
     def _capture_prefills(self, sizes: Sequence[int]) -> None:
         """Capture a prefill of each size on padding, which writes only to the scratch page."""
         for size in sorted(sizes, reverse=True):
-            tokens, positions, slots = map(self._to_device, token_inputs([], size))
+            tokens, positions, *slots = map(self._to_device, token_inputs([], size))
             tiles, counts = map(self._to_device, plan_tiles([], size)[:2])
-            layout = PagedTileLayout(tiles, counts, self._page_list)
-            step = functools.partial(self._prefill_step, tokens, positions, slots, layout)
-            inputs = [tokens, positions, slots, tiles, counts, self._page_list]
+            layout = PagedTileLayout(tiles, counts, *self._page_lists)
+            step = functools.partial(self._prefill_step, tokens, positions, Slots(*slots), layout)
+            inputs = [tokens, positions, *slots, tiles, counts, *self._page_lists]
             self._prefills[size] = _Bucket(inputs, self._captured(step))
 
     def _prefill_step(
-        self, tokens: Tensor, positions: Tensor, slots: Tensor, layout: Layout
+        self, tokens: Tensor, positions: Tensor, slots: Slots, layout: Layout
     ) -> tuple[()]:
-        self._expect(slots)
+        self._expect(slots.full)
         self._last_states(tokens, positions, slots, layout)
         return ()
-
-    def _to_device(self, array: np.ndarray) -> Tensor:
-        return self._accelerator.varying(self._accelerator.upload(array.copy()))
 
     def _graph_set(self, top_k_top_p: TopKTopP) -> dict[int, _Bucket[Draw]]:
         """Return the graphs for these settings by batch size, capturing them on first use.
@@ -195,11 +198,11 @@ class GraphDecoder(Decoder):
         self, requests: Sequence[Request], size: int
     ) -> tuple[Batch[Tensor], Tensor, Tensor]:
         """Return the batch and the attention plan for one step, on the device."""
-        *row_fields, pages, chunks, counts = map(self._to_device, self._inputs(requests, size, 1))
-        self._page_list[: len(pages)] = pages
-        return Batch._make([*row_fields, self._page_list]), chunks, counts
+        inputs = map(self._to_device, self._inputs(requests, size, 1))
+        *row_fields, pages, window_pages, chunks, counts = inputs
+        return Batch._make([*row_fields, *self._list_pages([pages, window_pages])]), chunks, counts
 
-    def _last_states(self, tokens: Tensor, positions: Tensor, slots: Tensor, layout: Any) -> Tensor:
+    def _last_states(self, tokens: Tensor, positions: Tensor, slots: Slots, layout: Any) -> Tensor:
         run = self.fused.hidden_states if self.fused else super()._last_states
         return run(tokens, positions, slots, layout)
 

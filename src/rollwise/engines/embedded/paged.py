@@ -1,6 +1,5 @@
 """Generation on the fast path: continuous batching over a paged KV cache."""
 
-import functools
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from rollwise.engines.embedded.sampler import Sampler
 from rollwise.engines.embedded.scheduler import Scheduler
 from rollwise.engines.embedded.sizing import cache_size
 from rollwise.engines.embedded.states import StateCache
+from rollwise.engines.embedded.windows import WindowPool
 from rollwise.model.attention import use_our_attention
 from rollwise.model.layers import install_runners
 from rollwise.model.routing import Routers
@@ -62,7 +62,7 @@ class PagedGenerator:
         use_our_attention(model)
         self.projections = Projections(model, accelerator)
         install_runners(model, accelerator)
-        pages, rows = cache_size(
+        pages, rows, window_pages, window = cache_size(
             model,
             attention_layers,
             delta_layers,
@@ -72,10 +72,14 @@ class PagedGenerator:
             memory,
             caches_prefixes,
         )
-        attach_cache(model, attention_layers, pages, accelerator)
-        new_scheduler: Callable[[], Scheduler] = functools.partial(Scheduler, pages, rows)
-        if caches_prefixes:
-            new_scheduler = functools.partial(PrefixScheduler, pages, rows, bool(delta_layers))
+        attach_cache(model, attention_layers, pages, window_pages, accelerator)
+
+        def new_scheduler() -> Scheduler:
+            windows = WindowPool(window_pages, window) if window_pages else None
+            if caches_prefixes:
+                return PrefixScheduler(pages, rows, windows, has_states=bool(delta_layers))
+            return Scheduler(pages, rows, windows)
+
         self.scheduler = new_scheduler()
         slots = len(self.scheduler.free_states)
         self.states = StateCache(model, delta_layers, slots, accelerator) if delta_layers else None

@@ -10,9 +10,10 @@ import triton
 from torch import Tensor
 
 from rollwise.engines.embedded.batch import Batch
+from rollwise.engines.embedded.cache import in_window_pool
 from rollwise.engines.embedded.delta_step import delta_step
+from rollwise.engines.embedded.pages import PAGE, pages_for
 from rollwise.engines.embedded.requests import Request
-from rollwise.engines.embedded.scheduler import PAGE, pages_for
 from rollwise.kernels import paged_kernels
 from rollwise.kernels.overlap import launch_options
 from rollwise.model.attention import Scoring
@@ -121,7 +122,7 @@ class SplitKvLayout(CacheReader):
 
     def __init__(self, batch: Batch[Tensor], chunks: Tensor, counts: Tensor) -> None:
         self.batch = batch
-        self._plan = (chunks, counts, batch.pages, batch.lengths, batch.trunk_lengths)
+        self._plan = (chunks, counts)
 
     def gated_delta(
         self, module: Any, mixed_qkv: Tensor, log_decay: Tensor, beta: Tensor
@@ -138,7 +139,10 @@ class SplitKvLayout(CacheReader):
         gates: Tensor | None = None,
     ) -> Tensor:
         """Return the attention output; see `CacheReader.read`."""
-        tensors = (query.contiguous(), module.paged_keys, module.paged_values, *self._plan)
+        batch = self.batch
+        pages = batch.window_pages if in_window_pool(module) else batch.pages
+        plan = (*self._plan, pages, batch.lengths, batch.trunk_lengths)
+        tensors = (query.contiguous(), module.paged_keys, module.paged_values, *plan)
         return _attend(*tensors, sinks, gates, scoring.scale, scoring.window, scoring.softcap)
 
 

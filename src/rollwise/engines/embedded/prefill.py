@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from rollwise.device.accelerator import Accelerator
+from rollwise.engines.embedded.pages import SCRATCH_STATE
 from rollwise.engines.embedded.requests import Extension, Request
-from rollwise.engines.embedded.scheduler import SCRATCH_STATE
 from rollwise.engines.embedded.states import load_states, store_states
 from rollwise.model.attention import Layout, Scoring, delta_plan
 from rollwise.model.gated_delta import gated_delta_over_pack

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
-from rollwise.engines.embedded.scheduler import PAGE, SCRATCH_PAGE
+from rollwise.engines.embedded.pages import PAGE, SCRATCH_PAGE
 
 Tokens = tuple[int, ...]
 _BY_TOKENS = attrgetter("tokens")
@@ -65,7 +65,8 @@ class PageCache:
     def insert(self, tokens: Tokens, pages: Sequence[int]) -> list[Node]:
         """Note that `pages`, which are in use, hold `tokens`. Return the path of those tokens.
 
-        Where another page holds the same tokens already, the path goes through that one.
+        They replace other pages that hold just the same tokens, since they may have twins in the
+        window pool where those have none.
         """
         path = [self._root]
         for start, page in zip(range(0, len(tokens), PAGE), pages, strict=False):
@@ -110,15 +111,21 @@ class PageCache:
         self._root = Node(SCRATCH_PAGE, (), None)
 
     def _link(self, parent: Node, tokens: Tokens, page: int) -> Node:
-        """Return a child of `parent` that starts with `tokens`, adding `page` if there is none."""
+        """Return a child of `parent` that starts with `tokens`, for `page` to hold them."""
         node, length = parent.closest_child(tokens)
-        if node and length == len(tokens):
-            if node.page in self.unused:
-                self.unused.move_to_end(node.page)
+        if node and length == len(tokens) and (node.page == page or length < len(node.tokens)):
             return node
         self._unlink(page)  # it has grown, or its parent was evicted
-        node = self.nodes[page] = Node(page, tokens, parent)
-        bisect.insort(parent.children, node, key=_BY_TOKENS)
+        if node and length == len(tokens):
+            del self.nodes[node.page]
+            if node.page in self.unused:
+                del self.unused[node.page]
+                self._free.append(node.page)
+            node.page = page
+        else:
+            node = Node(page, tokens, parent)
+            bisect.insort(parent.children, node, key=_BY_TOKENS)
+        self.nodes[page] = node
         return node
 
     def _unlink(self, page: int) -> None:

@@ -1,6 +1,7 @@
 """Scheduling with a prefix cache, so that a turn of an episode computes only its new tokens."""
 
 from rollwise.engines import GENERATION_PROMPT
+from rollwise.engines.embedded.pages import PAGE, SCRATCH_STATE, pages_for
 from rollwise.engines.embedded.prefix_cache import (
     Node,
     PageCache,
@@ -11,7 +12,8 @@ from rollwise.engines.embedded.prefix_cache import (
     place_of,
 )
 from rollwise.engines.embedded.requests import Extension, Request
-from rollwise.engines.embedded.scheduler import PAGE, SCRATCH_STATE, Scheduler, pages_for
+from rollwise.engines.embedded.scheduler import Scheduler
+from rollwise.engines.embedded.windows import WindowPool
 
 STATES_PER_ROW = 3  # its own, and two snapshots
 MAX_SHARING = 16  # the page tables of a batch list at most this many times the cache's pages
@@ -24,9 +26,11 @@ class PrefixScheduler(Scheduler):
     pages continue the trunk's without a gap, and a later turn can take both as its own trunk.
     """
 
-    def __init__(self, pages: int, max_rows: int, has_states: bool = False) -> None:
-        """`has_states` says that the model has Gated DeltaNet layers."""
-        super().__init__(pages, max_rows)
+    def __init__(
+        self, pages: int, max_rows: int, windows: WindowPool | None = None, has_states: bool = False
+    ) -> None:
+        """`has_states` says that the model has Gated DeltaNet layers, and so no window pool."""
+        super().__init__(pages, max_rows, windows)
         self.free_states = list(range(max_rows * STATES_PER_ROW, SCRATCH_STATE, -1))
         self.page_cache = PageCache(self.free)
         self.snapshot_cache = SnapshotCache(self.free_states)
@@ -40,7 +44,9 @@ class PrefixScheduler(Scheduler):
 
     def rows_per_request(self, prompt_length: int, max_tokens: int) -> int:
         """Return 1 if a sample fits the cache, and 0 if not."""
-        return int(pages_for(prompt_length - 1 + max_tokens) <= self.capacity)
+        # An extension reads its own keys from the cache, so all its pages have twins at first.
+        capacity = min(self.capacity, self.windows.capacity) if self.windows else self.capacity
+        return int(pages_for(prompt_length - 1 + max_tokens) <= capacity)
 
     def preempt(self) -> None:
         """Send the youngest running request back to wait. What it has computed stays cached."""
@@ -61,20 +67,25 @@ class PrefixScheduler(Scheduler):
         self.snapshot_cache.clear()
 
     def _admit(self, request: Request, steps: int, margin: int) -> bool:
-        (row,), cache = request.rows, self.page_cache
+        (row,), cache, windows = request.rows, self.page_cache, self.windows
         tokens = request.inputs(row)
         path, matched = cache.match(tokens)
         snapshot, start = None, matched
         if self._has_states:
             snapshot, start = self.snapshot_cache.match(path, tokens, matched)
+        elif windows:
+            start = windows.longest_prefix([node.page for node in path[1:]], matched)
         pages, page_to_copy = self._reusable(path, start)
 
         trunk_pages = len(tokens) // PAGE
-        missing = pages_for(len(request.prompt) - 1 + request.length(row, steps)) - len(pages)
+        needed = pages_for(len(request.prompt) - 1 + request.length(row, steps))
+        missing = needed - len(pages)
         revived = sum(page in cache.unused for page in pages)
         # Rows never share their own pages, so those add the cache's size once more at most.
         listed = trunk_pages + sum(len(other.pages) for other in self.running) + self.capacity
         if missing + revived + margin > self.spare_pages or listed > MAX_SHARING * self.capacity:
+            return False
+        if windows and needed - windows.first_page(start) + margin > windows.spare_pages:
             return False
 
         cache.hold(pages)
@@ -83,7 +94,12 @@ class PrefixScheduler(Scheduler):
         request.pages, row.pages = pages[:trunk_pages], pages[trunk_pages:]
         # The prefill has yet to run, but it runs before that of any request that matches these.
         path = cache.insert(tokens, pages)
-        request.extension = Extension(tokens[start:], start, pages, page_to_copy)
+        extension = request.extension = Extension(tokens[start:], start, pages, page_to_copy)
+        if windows:
+            extension.window_page_to_copy = page_to_copy and windows.twins[page_to_copy]
+            windows.supersede(pages[: windows.first_page(start)])
+            windows.cover(request, start)
+            extension.window_pages = request.window_pages + row.window_pages
         if self._has_states:
             self._plan_states(request, path, tokens, matched, snapshot)
         return True
@@ -148,4 +164,3 @@ class PrefixScheduler(Scheduler):
 
     def _give_back(self, pages: list[int]) -> None:
         self.page_cache.release(pages)
-        pages.clear()

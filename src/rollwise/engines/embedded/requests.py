@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from rollwise.algorithms.distribution import TopKTopP
 from rollwise.engines.embedded.endings import Endings
+from rollwise.engines.embedded.pages import pages_for
 from rollwise.records import Sample, SamplingParams
 
 
@@ -15,6 +16,7 @@ class Row:
 
     sample: Sample
     pages: list[int] = field(default_factory=list)
+    window_pages: list[int] = field(default_factory=list)  # their twins, if there is a window pool
     state_slot: int = 0  # for Gated DeltaNet layers; 0 unless the row is running
     unread: int = 0  # steps that the device was given, and whose tokens the host has not seen
     may_have_run_on: bool = False  # past its last token, since only the host sees a stop string
@@ -28,6 +30,8 @@ class Extension:
     start: int  # the length of the prefix
     pages: list[int]  # of the whole sequence
     page_to_copy: int | None = None  # into the page in which the prefix ends
+    window_pages: list[int] = field(default_factory=list)  # the twins of these two
+    window_page_to_copy: int | None = None
     state_from: int = 0  # the state slot that holds the prefix's state
     state_to: int = 0
     snapshots: dict[int, int] = field(default_factory=dict)  # state slots, by sequence length
@@ -36,6 +40,11 @@ class Extension:
     def end(self) -> int:
         """The length of the whole sequence."""
         return self.start + len(self.tokens)
+
+    @property
+    def tables(self) -> tuple[list[int], list[int]]:
+        """The page table and its twin, which is the same table if there is no window pool."""
+        return self.pages, self.window_pages or self.pages
 
 
 @dataclass(eq=False)
@@ -47,6 +56,7 @@ class Request:
     sampling: SamplingParams
     done: asyncio.Future[None]  # cancelled when the caller gives up
     pages: list[int] = field(default_factory=list)
+    window_pages: list[int] = field(default_factory=list)  # their twins, if there is a window pool
     trunk_length: int = field(init=False)  # the tokens in those pages
     extension: Extension | None = None  # its prefill, if there is a prefix cache
 
@@ -70,6 +80,12 @@ class Request:
     def length(self, row: Row, steps: int = 0) -> int:
         """Return the row's length after its unread steps and `steps` more, if none ends it."""
         return min(len(row.sample.token_ids) + row.unread + steps, self.sampling.max_tokens)
+
+    def pages_needed(self, steps: int) -> list[tuple["Request | Row", int]]:
+        """Return how many pages the trunk, and then each row, needs for `steps` more tokens."""
+        offset = self.first_offset
+        own = ((row, pages_for(offset + self.length(row, steps))) for row in self.rows)
+        return [(self, pages_for(self.trunk_length)), *own]
 
     def remaining(self, row: Row) -> int:
         """Return how many tokens the row may still sample after its unread steps."""

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollwise.engines.embedded.cache import page_of, slots_of
+from rollwise.engines.embedded.cache import copy_page, slots_of
+from rollwise.engines.embedded.pages import PAGE
 from rollwise.engines.embedded.requests import Request, Row
-from rollwise.engines.embedded.scheduler import PAGE
 from rollwise.model.routing import Routers
 
 
@@ -31,7 +31,7 @@ class RouteCache:
 
     def copy_page(self, source: int, target: int) -> None:
         """Copy the experts of one page's tokens to another page."""
-        page_of(self._table, target).copy_(page_of(self._table, source))
+        copy_page([self._table], source, target)
 
     def copy_to_samples(self, rows: Sequence[tuple[Request, Row]]) -> None:
         """Append the newly recorded experts to each row's sample.

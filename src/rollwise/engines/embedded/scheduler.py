@@ -1,18 +1,12 @@
 """Continuous batching: which requests run next, and which pages and state slots they hold."""
 
 from collections import deque
+from collections.abc import Sequence
 
 from rollwise.algorithms.distribution import TopKTopP
+from rollwise.engines.embedded.pages import SCRATCH_PAGE, SCRATCH_STATE, pages_for
 from rollwise.engines.embedded.requests import Request, Row
-
-PAGE = 64  # tokens
-SCRATCH_PAGE = 0  # idle rows write here; it is never handed out
-SCRATCH_STATE = 0  # the same among the state slots
-
-
-def pages_for(tokens: int) -> int:
-    """Return the number of pages that hold this many tokens."""
-    return -(-tokens // PAGE)
+from rollwise.engines.embedded.windows import WindowPool, pages_per_window
 
 
 class Scheduler:
@@ -20,9 +14,11 @@ class Scheduler:
 
     When pages run out, the youngest request is preempted, and recomputed later. Only requests with
     the same top-k and top-p run together. There is a state slot for each of `max_rows` rows.
+    With `windows`, layers with a sliding window have their pages in that pool.
     """
 
-    def __init__(self, pages: int, max_rows: int) -> None:
+    def __init__(self, pages: int, max_rows: int, windows: WindowPool | None = None) -> None:
+        self.windows = windows
         self.capacity = pages
         self.max_rows = max_rows
         self.free = list(range(pages, SCRATCH_PAGE, -1))
@@ -39,18 +35,25 @@ class Scheduler:
 
     def rows_per_request(self, prompt_length: int, max_tokens: int) -> int:
         """Return the most samples of one prompt that can always finish together."""
-        fitting = (self.capacity - pages_for(prompt_length - 1)) // pages_for(max_tokens)
+        trunk, own = pages_for(prompt_length - 1), pages_for(max_tokens)
+        fitting = (self.capacity - trunk) // own
+        if self.windows:
+            most = pages_per_window(self.windows.window)
+            fitting = min(fitting, (self.windows.capacity - min(trunk, most)) // min(own, most))
         return min(fitting, self.max_rows)
 
     def has_room(self, steps: int) -> bool:
         """Return whether all running requests can grow by `steps` tokens with no preemption."""
-        return sum(self._missing(request, steps) for request in self.running) <= self.spare_pages
+        return self._fit(self.running, steps)
 
     def schedule(self, steps: int) -> list[Request]:
         """Reserve pages for `steps` more tokens, and admit the waiting requests that fit.
 
         Return the admitted requests, which need a prefill.
         """
+        if self.windows:
+            for request in self.running:
+                self.windows.slide(request)
         while not self.has_room(steps):
             self.preempt()
         for request in self.running:
@@ -112,25 +115,30 @@ class Scheduler:
 
     def _admit(self, request: Request, steps: int, margin: int) -> bool:
         """Give a request its pages and state slots, unless that leaves under `margin` pages."""
-        if self._missing(request, steps) + margin > self.spare_pages:
+        if not self._fit([request], steps, margin):
             return False
         self._grow(request, steps)
         for row in request.rows:
             row.state_slot = self.free_states.pop()
         return True
 
-    def _needs(self, request: Request, steps: int) -> list[tuple[Request | Row, int]]:
-        trunk, offset = (request, pages_for(request.trunk_length)), request.first_offset
-        own = ((row, pages_for(offset + request.length(row, steps))) for row in request.rows)
-        return [trunk, *own]
-
-    def _missing(self, request: Request, steps: int) -> int:
-        return sum(max(0, need - len(owner.pages)) for owner, need in self._needs(request, steps))
+    def _fit(self, requests: Sequence[Request], steps: int, margin: int = 0) -> bool:
+        """Return whether the requests can grow by `steps` tokens, with `margin` pages to spare."""
+        needs = (each for request in requests for each in request.pages_needed(steps))
+        missing = sum(max(0, need - len(owner.pages)) for owner, need in needs)
+        if missing + margin > self.spare_pages:
+            return False
+        if not (windows := self.windows):
+            return True
+        twins = sum(windows.missing(request, steps) for request in requests)
+        return twins + margin <= windows.spare_pages
 
     def _grow(self, request: Request, steps: int) -> None:
-        for owner, need in self._needs(request, steps):
+        for owner, need in request.pages_needed(steps):
             while len(owner.pages) < need:
                 owner.pages.append(self._take_page())
+        if self.windows:
+            self.windows.cover(request)
 
     def _take_page(self) -> int:
         return self.free.pop()
@@ -138,14 +146,19 @@ class Scheduler:
     def _release(self, request: Request) -> None:
         for row in request.rows:
             self._release_row(row)
-        self._give_back(request.pages)
+        self._release_pages(request)
 
     def _release_row(self, row: Row) -> None:
-        self._give_back(row.pages)
+        self._release_pages(row)
         if row.state_slot != SCRATCH_STATE:
             self.free_states.append(row.state_slot)
             row.state_slot = SCRATCH_STATE
 
+    def _release_pages(self, owner: Request | Row) -> None:
+        if self.windows:
+            self.windows.release(owner)
+        self._give_back(owner.pages)
+        owner.pages.clear()
+
     def _give_back(self, pages: list[int]) -> None:
         self.free += pages
-        pages.clear()

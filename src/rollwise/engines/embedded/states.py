@@ -15,7 +15,7 @@ from torch.nn.functional import silu
 
 from rollwise.device.accelerator import Accelerator
 from rollwise.engines.embedded.batch import Batch
-from rollwise.engines.embedded.scheduler import SCRATCH_STATE
+from rollwise.engines.embedded.pages import SCRATCH_STATE
 from rollwise.model.gated_delta import NORM_EPSILON, DeltaStates
 from rollwise.model.support import DeltaLayer
 
