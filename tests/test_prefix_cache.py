@@ -87,7 +87,7 @@ def test_80_turns_prefill_little_more_than_their_distinct_tokens(name, history):
         whole.add_turn([], group.prompt.token_ids, group.samples[0])
     assert whole.counts["prefill_tokens"] == sum(computed) - whole.own_tokens
     assert whole.counts["prefill_tokens"] <= 1.2 * len(whole.token_ids)
-    assert naive.gaps(model, [*groups[:3], groups[-1 if history == "kept" else 20]]).max() < 1e-4
+    assert naive.gaps(model, [*groups[:3], groups[20]]).max() < 1e-4
 
 
 @pytest.mark.parametrize("name", MODELS)

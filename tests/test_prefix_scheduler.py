@@ -133,7 +133,7 @@ def test_rows_read_their_own_sequences_and_no_page_is_lost(layers, seed, pages, 
         history = rng.choice(histories[-6:])
         kept = rng.choice([len(history), len(history), rng.randint(1, len(history))])
         added = rng.choices([0, 0, 0, 1], k=rng.choice([0, 1, 20, 63, 64, 130]))
-        prompt = (history[:kept] + added)[: rng.choice([129, 280, 280])]
+        prompt = (history[:kept] + added)[: rng.choice([72, 129, 280, 280])]
         for _ in range(rng.choice([1, 1, 3])):
             scheduler.waiting.append(request := new_request(prompt))
             samples[request] = request.rows[0].sample
