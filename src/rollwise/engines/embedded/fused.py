@@ -1,7 +1,8 @@
 """A fused decode step on CUDA, of about nine kernels per layer, for the families in `fusable`.
 
 The model's own code compiles to fifteen kernels that cannot overlap, and with few rows the number
-of kernels sets the time. Prefill, training and all other models run the model's own code.
+of kernels sets the time. An episode's short prefills run here too, except with Gated DeltaNet.
+Other prefills, training and all other models run the model's own code.
 """
 
 from collections.abc import Sequence
