@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from rollwise.device import internals
@@ -115,14 +116,21 @@ class SegmentLayout:
         # One split has one `cat` as its backward pass; each slice would have a full-size tensor.
         lengths = [segment.end - segment.start for segment in self._pack.segments]
         queries, keys, values = (_heads_first(t).split(lengths, 2) for t in (query, key, value))
-        outputs = []
-        for index, length in enumerate(lengths):
-            path = self._pack.path(index)
+
+        def attend_at_end_of(path: list[int]) -> Tensor:
             seen_keys = torch.cat([keys[i] for i in path], 2)
             seen_values = torch.cat([values[i] for i in path], 2)
             places = torch.arange(seen_keys.shape[2], device=query.device)
-            visible = scoring.visible(places[-length:, None], places)
-            output = scoring.attend(queries[index], seen_keys, seen_values, visible, sinks)
+            visible = scoring.visible(places[-lengths[path[-1]] :, None], places)
+            return scoring.attend(queries[path[-1]], seen_keys, seen_values, visible, sinks)
+
+        outputs = []
+        for path in map(self._pack.path, range(len(lengths))):
+            # Or a deep tree would keep a copy of each segment's history for the backward pass.
+            if len(path) > 2 and torch.is_grad_enabled():
+                output = checkpoint(attend_at_end_of, path, use_reentrant=False)
+            else:
+                output = attend_at_end_of(path)
             outputs.append(output[0].transpose(0, 1))
         return torch.cat(outputs)
 
