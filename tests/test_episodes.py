@@ -258,5 +258,7 @@ class Mute(Echo):
 )
 def test_a_mistake_in_an_episode_is_named(run_settings, episode, message):
     settings = run_settings | {"data.max_prompt_tokens": 30, "rollout.stop": "w"}
+    if "max_turns" not in episode:
+        settings["episode.workers"] = 0  # which starts faster
     with pytest.raises(RollwiseError, match=message):
         tiny.train(settings | {f"episode.{key}": value for key, value in episode.items()})

@@ -14,13 +14,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rollwise.data.chat import Chat, Frame
-from rollwise.data.messages import from_openai
+from rollwise.data.messages import REASONING_KEYS, from_openai, reasoning_of
 from rollwise.engines import Engine
 from rollwise.records import Messages, Prompt, Sample, SamplingParams
 from rollwise.rollout.replies import Reply, ReplyParser
 from rollwise.utils.reasoning import unclosed_tag
 
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _MARK = "ROLLWISE-REASONING-{}."
 _MARKS = re.compile(r"ROLLWISE-REASONING-(\d{1,9})\.")
 
@@ -134,17 +133,17 @@ class Conversation:
         """
         shown = set() if self.model.keep_reasoning else self._reasoning_shown(messages, frame)
         essences = (
-            _essence(message, _reasoning(message) if place in shown else "")
+            _essence(message, reasoning_of(message) if place in shown else "")
             for place, message in enumerate(messages)
         )
         return _chain(_digest(b"", frame.tools), essences)
 
     def _reasoning_shown(self, messages: Messages, frame: Frame) -> set[int]:
         """Return the places of the messages whose reasoning the template writes out."""
-        if not any(map(_reasoning, messages)):
+        if not any(map(reasoning_of, messages)):
             return set()
         marked = [
-            message | {name: _MARK.format(place) for name in REASONING_FIELDS if message.get(name)}
+            message | {name: _MARK.format(place) for name in REASONING_KEYS if message.get(name)}
             for place, message in enumerate(messages)
         ]
         return set(map(int, _MARKS.findall(self.model.chat.conversation_text(marked, frame))))
@@ -185,10 +184,6 @@ def opened_by(prompt: Prompt, parser: ReplyParser) -> str:
     if last["role"] == "assistant":  # the model continues it
         return tag or unclosed_tag(last["content"])
     return tag
-
-
-def _reasoning(message: dict[str, Any]) -> str:
-    return next((str(message[name]) for name in REASONING_FIELDS if message.get(name)), "")
 
 
 def _essence(message: dict[str, Any], reasoning: str = "") -> list[Any]:

@@ -35,6 +35,8 @@ def of_inputs(config: Config, inputs: Inputs, files: "ModelFiles") -> dict[str, 
     if config.lora:  # otherwise a checkpoint holds all the weights
         weights = hash_weights(files.name)
         found[BASE_WEIGHTS] = {"content": weights} if weights else {}
+    if config.episode.environment and not inputs.host.has_step:  # its methods are tools
+        found["the tools' schemas"] = {"content": syntax.digest(inputs.host.schemas)}
     return found | _of_columns(config, inputs)
 
 

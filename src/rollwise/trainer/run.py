@@ -67,7 +67,7 @@ class Run:
         """Raise if a sample is older than `rollout.max_lag` allows, before it is trained on."""
         done = self._session.step
         samples = [sample for group in groups for sample in group.samples]
-        oldest = min((sample.versions[0] for sample in samples if sample.versions), default=done)
+        oldest = min((min(sample.versions) for sample in samples if sample.versions), default=done)
         if done - oldest > self._config.rollout.max_lag:
             raise RollwiseError(
                 f"step {done + 1} got samples from the weights of step {oldest}: a sync was skipped"
