@@ -10,7 +10,7 @@ import naive
 import tiny
 from rollwise.engines.embedded import cache, probe
 from rollwise.engines.embedded.batch import Batch
-from rollwise.engines.embedded.states import step_states
+from rollwise.engines.embedded.states import WRITE_PERIOD, load_states, step_states
 from rollwise.model.precision import cast_parameters
 from test_state_slots import DENSE, EXPERTS, hybrid, poisoned, shrink
 
@@ -53,6 +53,7 @@ def test_a_step_changes_the_running_rows_slots_alone(key_heads, heads, key_dim, 
             conv1d=SimpleNamespace(weight=torch.randn(channels, 1, 4, dtype=dtype)),
             conv_inputs=torch.randn(6, 4, channels, dtype=dtype),
             recurrent_states=torch.randn(6, heads, key_dim, value_dim),
+            pending_updates=torch.zeros(6, heads, WRITE_PERIOD - 1, key_dim + value_dim + 1),
         )
         inputs = torch.randn(4, channels, dtype=dtype), -torch.rand(4, heads)
         inputs += (torch.rand(4, heads, dtype=dtype),)
@@ -63,15 +64,19 @@ def test_a_step_changes_the_running_rows_slots_alone(key_heads, heads, key_dim, 
             trunk_lengths=torch.tensor([9, 9, 0, 0]),
         )
     before, theirs = copy.deepcopy(ours), copy.deepcopy(ours)
-    output = delta_step.delta_step(ours, *inputs, batch)
-    expected = step_states(theirs, *inputs, batch)
     tolerance = 1e-5 if dtype == torch.float32 else 5e-3
-    assert naive.relative_error(output[::2], expected[::2]) < tolerance
-    assert not output[1::2].any()
-    for name in ("conv_inputs", "recurrent_states"):
-        actual, wanted, old = (getattr(module, name) for module in (ours, theirs, before))
-        assert naive.relative_error(actual[[1, 5]], wanted[[1, 5]]) < 1e-5
-        assert torch.equal(actual[[0, 2, 3, 4]], old[[0, 2, 3, 4]])
+    for _ in range(WRITE_PERIOD + 2):  # with and without a write of the whole state
+        output = delta_step.delta_step(ours, *inputs, batch)
+        expected = step_states(theirs, *inputs, batch)
+        assert naive.relative_error(output[::2], expected[::2]) < tolerance
+        assert not output[1::2].any()
+        running = batch.state_slots[::2], (batch.trunk_lengths + batch.lengths)[::2]
+        for pair in zip(load_states(ours, *running), load_states(theirs, *running), strict=True):
+            assert naive.relative_error(*pair) < 1e-5
+        batch.lengths[::2] += 1
+        inputs = tuple(tensor.roll(1, 0) for tensor in inputs)
+    for name in ("conv_inputs", "recurrent_states", "pending_updates"):
+        assert torch.equal(getattr(ours, name)[[0, 2, 3, 4]], getattr(before, name)[[0, 2, 3, 4]])
 
 
 @pytest.mark.parametrize(

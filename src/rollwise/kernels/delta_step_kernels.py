@@ -1,13 +1,14 @@
 """A Triton kernel that advances Gated DeltaNet states by one token, in place.
 
-A program holds one head's whole state in registers, so it reads and writes that once.
+A program holds one head's whole state in registers. It reads that at every step, but writes it back
+only at every PERIOD-th position. In between it stores just the step's rank-one update.
 """
 
 import triton
 import triton.language as tl
 
 from rollwise.kernels.fused_kernels import sum_splits
-from rollwise.kernels.overlap import await_inputs
+from rollwise.kernels.overlap import await_inputs, prefetch
 
 
 @triton.jit
@@ -47,6 +48,7 @@ def step(
     conv_weight_ptr: tl.tensor,
     conv_inputs_ptr: tl.tensor,
     states_ptr: tl.tensor,
+    pending_ptr: tl.tensor,
     state_slots: tl.tensor,
     remaining: tl.tensor,
     lengths: tl.tensor,
@@ -59,6 +61,7 @@ def step(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     TAPS: tl.constexpr,
+    PERIOD: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -86,7 +89,18 @@ def step(
     cells = states_ptr + (slot * HEADS + head) * KEY_DIM * VALUE_DIM
     cells += keys[:, None] * VALUE_DIM + values[None, :]
     is_cell = is_key[:, None] & is_value[None, :]
+    UPDATE: tl.constexpr = KEY_DIM + VALUE_DIM + 1  # a key, what it writes, and a log decay
+    pending, phase = pending_ptr + (slot * HEADS + head) * (PERIOD - 1) * UPDATE, position % PERIOD
+    if OVERLAP:
+        entries = tl.arange(0, PERIOD)
+        prefetch(pending + entries * UPDATE, tl.where(entries < phase, UPDATE, 0), 2 * KEY_BLOCK)
     state = tl.load(cells, mask=is_cell, other=0.0)
+    for entry in range(phase):
+        update = pending + entry * UPDATE
+        old_key = tl.load(update + keys, mask=is_key, other=0.0)
+        old_value = tl.load(update + KEY_DIM + values, mask=is_value, other=0.0)
+        state *= tl.exp(tl.load(update + KEY_DIM + VALUE_DIM))
+        state += old_key[:, None] * old_value[None, :]
     ring = conv_inputs_ptr + slot * TAPS * CHANNELS
     q_at = head // (HEADS // KEY_HEADS) * KEY_DIM + keys
     k_at = q_at + KEY_HEADS * KEY_DIM
@@ -128,7 +142,13 @@ def step(
     state *= tl.exp(log_decay)
     written = beta * (v - tl.sum(state * k[:, None], 0))
     state += k[:, None] * written[None, :]
-    tl.store(cells, state, mask=is_cell)
+    if phase == PERIOD - 1:
+        tl.store(cells, state, mask=is_cell)
+    else:
+        newest_update = pending + phase * UPDATE
+        tl.store(newest_update + keys, k, mask=is_key)
+        tl.store(newest_update + KEY_DIM + values, written, mask=is_value)
+        tl.store(newest_update + KEY_DIM + VALUE_DIM, log_decay)
     out = tl.sum(state * q[:, None], 0)
     if norm_ptr is not None:
         out *= tl.rsqrt(tl.sum(out * out) / VALUE_DIM + RMS_EPSILON) * gain * _silu(gate)

@@ -34,9 +34,10 @@ def fused_delta_step(module: Any, partials: Tensor, batch: Batch[Tensor]) -> Ten
 
 def _slots_and_rows(
     module: Any, batch: Batch[Tensor]
-) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, list[Tensor]]:
     rows = [batch.state_slots, batch.remaining, batch.lengths, batch.trunk_lengths]
-    return module.conv1d.weight, module.conv_inputs, module.recurrent_states, rows
+    slots = (module.conv_inputs, module.recurrent_states, module.pending_updates)
+    return module.conv1d.weight, *slots, rows
 
 
 def _launch(
@@ -46,6 +47,7 @@ def _launch(
     conv_weight: Tensor,
     conv_inputs: Tensor,
     states: Tensor,
+    pending: Tensor,
     row_fields: list[Tensor],
 ) -> Tensor:
     _, heads, key_dim, value_dim = states.shape
@@ -59,6 +61,7 @@ def _launch(
         conv_weight,
         conv_inputs,
         states,
+        pending,
         *row_fields,
         out,
         L2_EPSILON=NORM_EPSILON,
@@ -68,6 +71,7 @@ def _launch(
         KEY_DIM=key_dim,
         VALUE_DIM=value_dim,
         TAPS=taps,
+        PERIOD=pending.shape[2] + 1,
         KEY_BLOCK=triton.next_power_of_2(key_dim),
         VALUE_BLOCK=triton.next_power_of_2(value_dim),
         num_warps=WARPS,
@@ -76,7 +80,7 @@ def _launch(
     return out
 
 
-@torch.library.custom_op("rollwise::delta_step", mutates_args=("conv_inputs", "states"))
+@torch.library.custom_op("rollwise::delta_step", mutates_args=("conv_inputs", "states", "pending"))
 def _step(
     mixed_qkv: Tensor,
     log_decay: Tensor,
@@ -84,13 +88,15 @@ def _step(
     conv_weight: Tensor,
     conv_inputs: Tensor,
     states: Tensor,
+    pending: Tensor,
     row_fields: list[Tensor],
 ) -> Tensor:
     gating = (log_decay, beta, None, None, None)
-    return _launch(mixed_qkv[None], gating, 0.0, conv_weight, conv_inputs, states, row_fields)
+    slots = (conv_inputs, states, pending)
+    return _launch(mixed_qkv[None], gating, 0.0, conv_weight, *slots, row_fields)
 
 
 @_step.register_fake
 def _output(mixed_qkv: Tensor, *others: Any) -> Tensor:
-    *_, conv_inputs, states, _ = others
+    *_, conv_inputs, states, _, _ = others
     return conv_inputs.new_empty(mixed_qkv.shape[0], states.shape[1], states.shape[3])

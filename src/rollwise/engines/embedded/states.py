@@ -3,8 +3,13 @@
 A slot holds, for each layer, the recurrent state and the convolution's last inputs. Those form a
 ring, in which the token at position p has the entry p % conv_width. So a decode step never writes
 an entry that it reads, and heads that share a key can be updated in place at the same time.
+
+A large batch spends most of its time moving states, so the CUDA kernel writes one back only at the
+end of each period of positions. Until then, the token at position p leaves its update in the entry
+p % WRITE_PERIOD of the slot's pending updates. An entry of zeros changes nothing.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,19 +24,27 @@ from rollwise.engines.embedded.pages import SCRATCH_STATE
 from rollwise.model.gated_delta import NORM_EPSILON, DeltaStates
 from rollwise.model.support import DeltaLayer
 
+WRITE_PERIOD = 4  # a power of two
+
 
 def state_bytes(layers: Sequence[DeltaLayer], dtype: torch.dtype) -> int:
     """Return the size of one state slot, over all layers."""
     recurrent = sum(layer.value_heads * layer.key_dim * layer.value_dim for layer in layers)
+    recurrent += sum(math.prod(_pending_size(layer)) for layer in layers)
     conv = sum(layer.conv_width * layer.conv_channels for layer in layers)
     return recurrent * torch.float32.itemsize + conv * dtype.itemsize
+
+
+def _pending_size(layer: DeltaLayer) -> tuple[int, int, int]:
+    """An update is a key, the value that it writes, and a log decay."""
+    return layer.value_heads, WRITE_PERIOD - 1, layer.key_dim + layer.value_dim + 1
 
 
 class StateCache:
     """The state slots of a model with Gated DeltaNet layers.
 
     Each such module gets `recurrent_states`, [slots, value_heads, key_dim, value_dim] in float32,
-    and `conv_inputs`, [slots, conv_width, conv_channels].
+    its `pending_updates`, and `conv_inputs`, [slots, conv_width, conv_channels].
     """
 
     def __init__(
@@ -43,6 +56,8 @@ class StateCache:
             module = model.get_submodule(layer.name)
             matrices = (slots + 1, layer.value_heads, layer.key_dim, layer.value_dim)
             module.recurrent_states = self._allocate(matrices, torch.float32)
+            pending = (slots + 1, *_pending_size(layer))
+            module.pending_updates = self._allocate(pending, torch.float32)
             rings = (slots + 1, layer.conv_width, layer.conv_channels)
             module.conv_inputs = self._allocate(rings, accelerator.dtype)
         self.clear([SCRATCH_STATE])
@@ -73,9 +88,19 @@ def load_states(module: Any, slots: Tensor, lengths: Tensor) -> DeltaStates:
     """Return the states in `slots`, whose sequences have these `lengths`. Empty ones get zeros."""
     conv = module.conv_inputs[slots[:, None], _ring_entries(module, lengths)]
     begun = (lengths > 0)[:, None, None]
-    return DeltaStates(
-        module.recurrent_states[slots].where(begun[..., None], 0), conv.where(begun, 0)
-    )
+    recurrent = _with_pending_updates(module, slots, lengths)
+    return DeltaStates(recurrent.where(begun[..., None], 0), conv.where(begun, 0))
+
+
+def _with_pending_updates(module: Any, slots: Tensor, lengths: Tensor) -> Tensor:
+    """Return the recurrent states in `slots`, as they are after their sequences' last tokens."""
+    state = module.recurrent_states[slots]
+    for entry in range(WRITE_PERIOD - 1):
+        is_pending = (entry < lengths % WRITE_PERIOD)[:, None, None]
+        update = module.pending_updates[slots, :, entry].where(is_pending, 0)
+        key, value, log_decay = update.split([*state.shape[2:], 1], -1)
+        state = state * log_decay.exp()[..., None] + key[..., None] * value[:, :, None]
+    return state
 
 
 def store_states(
@@ -85,6 +110,7 @@ def store_states(
     conv = states.conv[segments].to(module.conv_inputs.dtype)
     module.conv_inputs[slots[:, None], _ring_entries(module, lengths)] = conv
     module.recurrent_states[slots] = states.recurrent[segments]
+    module.pending_updates.index_fill_(0, slots, 0)
 
 
 def _ring_entries(module: Any, lengths: Tensor) -> Tensor:
