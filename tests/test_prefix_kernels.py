@@ -170,7 +170,11 @@ def test_on_the_gpu_episodes_are_within_bfloat16_noise(name, fuses, monkeypatch)
     groups = episodes(engine, 10, 5, observed=240, max_tokens=70)
     groups += episodes(engine, 1, 2, observed=2500, rewrites=True)
     with torch.no_grad():
-        expected, noisy = (torch.cat(naive.logprobs(model, groups)) for model in (exact, rounded))
-    error, noise = naive.gaps(exact, groups).mean(), (noisy - expected).abs().mean().cpu()
+        expected, noisy = (  # one at a time, or the longest would pad all to tens of gigabytes
+            torch.cat([values for group in groups for values in naive.logprobs(model, [group])])
+            for model in (exact, rounded)
+        )
+        error = torch.cat([naive.gaps(exact, [group]) for group in groups]).mean()
+    noise = (noisy - expected).abs().mean().cpu()
     print(f"{name}: sampler error {error:.4f}, noise {noise:.4f}")
     assert error < 1.5 * noise

@@ -149,10 +149,12 @@ def attend_tile(
         cached = slots * KV_HEADS + kv_head
         k = load_rows(k_ptr, cached, keys < end, DIM, WIDTH)
         v = load_rows(v_ptr, cached, keys < end, DIM, WIDTH)
-        visible = keys[None, :] <= positions[:, None]
-        if WINDOW > 0:
-            visible = visible & (keys[None, :] > positions[:, None] - WINDOW)
-        scores = tl.where(visible, score(q, k, SCALE, SOFTCAP), float("-inf"))
+        scores = score(q, k, SCALE, SOFTCAP)
+        if WINDOW > 0 or first + STEP > position:
+            visible = keys[None, :] <= positions[:, None]
+            if WINDOW > 0:
+                visible = visible & (keys[None, :] > positions[:, None] - WINDOW)
+            scores = tl.where(visible, scores, float("-inf"))
         peak, total, summed = softmax_step(scores, v, peak, total, summed)
 
     total = tl.maximum(total, 1e-30)  # a share may have had nothing to see

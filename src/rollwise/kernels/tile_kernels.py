@@ -242,10 +242,13 @@ def over_queries(
         lse = tl.load(lse_ptr + rows, mask=valid, other=0.0)
         delta = tl.load(delta_ptr + rows, mask=valid, other=0.0)
         scores = score(k, q, SCALE, SOFTCAP)
-        visible = _visible(
-            queries[None, :], keys[:, None], valid[None, :], places, readers_end - 1, WINDOW
-        )
-        weights = tl.where(visible, tl.exp2(scores - lse[None, :]), 0.0)
+        weights = tl.exp2(scores - lse[None, :])
+        # A query past the end adds nothing, since its upstream gradient was loaded as zero.
+        if WINDOW > 0 or step < tl.cdiv(BLOCK, STEP) * SHARING:
+            visible = _visible(
+                queries[None, :], keys[:, None], valid[None, :], places, readers_end - 1, WINDOW
+            )
+            weights = tl.where(visible, weights, 0.0)
         grad_v = tl.dot(weights.to(q.dtype), grad_out, grad_v, input_precision="ieee")
         grad_weights = tl.dot(v, tl.trans(grad_out), input_precision="ieee")
         grad = _score_gradient(scores, weights * (grad_weights - delta[None, :]), SOFTCAP)
