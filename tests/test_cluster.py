@@ -326,8 +326,8 @@ def test_a_cluster_that_is_not_there_is_named(run_settings):
 @pytest.mark.parametrize(
     ("demand", "nodes", "bundles", "seats"),
     [
-        (Demand(2, [], {}), [8], [1, 1], [(0, 0), (1, 0)]),
-        (Demand(2, [2], {"t": 4}), [8], [2, 4, 1, 1], [(2, 0), (3, 0)]),
+        (Demand(2, [], {}), [8], [2], [(0, 0), (0, 1)]),
+        (Demand(2, [2], {"t": 4}), [8], [2, 4, 2], [(2, 0), (2, 1)]),
         (Demand(4, [2, 2], {}), [2, 2], [2, 2], [(0, 0), (0, 1), (1, 0), (1, 1)]),
         (Demand(2, [2], {}), [3], [2], [(0, 0), (0, 1)]),
         (Demand(3, [2], {"t": 1}), [4], [2, 1, 1], [(0, 0), (0, 1), (2, 0)]),
@@ -365,7 +365,7 @@ def test_a_layout_fits_and_gives_each_rank_a_device_of_its_own(
 
 @pytest.mark.parametrize(("nodes", "size"), [("aaaa", 4), ("aabb", 2), ("aaab", 4), ("ab", 2)])
 def test_models_are_sharded_within_nodes_that_are_alike(nodes, size):
-    assert shard_size(nodes) == size
+    assert shard_size(nodes, state_bytes=1, device_bytes=99) == size
 
 
 def test_workers_are_paired_with_ranks_by_physical_device_in_any_order():

@@ -87,6 +87,13 @@ def test_one_changed_bit_is_caught(driver, monkeypatch):
         driver.sync()
 
 
+def test_a_bucket_of_another_version_is_caught_though_its_checksum_is_right(driver):
+    stage = driver.worker.sender.stage
+    driver.worker.sender.stage = lambda first, version: stage(first, version - 1)
+    with pytest.raises(RollwiseError, match=r"does not hold version 1\. .* loaded \[\[0, 0\]\]"):
+        driver.sync()
+
+
 @pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.1.self_attn.k_proj.weight"])
 def test_a_partial_sync_is_caught(driver, name):
     weights = dict(driver.worker.learner.weights())
@@ -125,10 +132,11 @@ def test_a_folder_sync_that_does_nothing_is_caught_after_a_tiny_step(folder_driv
         folder_driver.sync()
 
 
-def check_at_start(driver):
+async def check_at_start(driver):
     runtime = driver.runtime
     verifier = verification.SyncVerifier(runtime.workers, tiny.VOCABULARY, runtime.max_logprob_gap)
-    return verifier.check_at_start(runtime.engine, driver.version)
+    await verifier.prepare()
+    await verifier.check_at_start(runtime.engine, driver.version)
 
 
 @pytest.mark.parametrize(("stale", "part"), [("embed", "embedding"), ("layers", "layers")])

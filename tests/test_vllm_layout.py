@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import rollwise
 import tiny
 from rollwise import RollwiseError
-from rollwise.device import accelerator
+from rollwise.device import accelerator, variables
 from rollwise.device.accelerator import GIB, Accelerator
 from rollwise.distributed.placement import place, share_memory
 from rollwise.engines.vllm.launch import MemoryShare, check_launchable, engine_launch
@@ -32,7 +32,7 @@ MODEL = types.SimpleNamespace(num_attention_heads=12, num_key_value_heads=4)
 
 @pytest.fixture
 def machine(monkeypatch):
-    for name in (*accelerator.VISIBILITY.values(), accelerator.ASCEND_NZ):
+    for name in (*variables.VISIBILITY.values(), accelerator.ASCEND_NZ):
         monkeypatch.delenv(name, raising=False)
 
     def with_devices(kind, count, free_gib=60):
@@ -163,26 +163,14 @@ def test_an_ascend_launch(machine, monkeypatch):
     assert "--enable-sleep-mode" in launch.command
 
 
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [("VLLM_ASCEND_ENABLE_NZ", "1"), ("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")],
-)
-def test_a_conflicting_ascend_setting_is_refused_not_overridden(machine, monkeypatch, name, value):
-    monkeypatch.setenv(name, value)
-    with pytest.raises(RollwiseError, match=name):
+def test_a_conflicting_ascend_setting_is_refused_not_overridden(machine, monkeypatch):
+    monkeypatch.setenv("VLLM_ASCEND_ENABLE_NZ", "1")
+    with pytest.raises(RollwiseError, match="VLLM_ASCEND_ENABLE_NZ"):
         launch_on(machine("npu", 1), sleeps=True)
 
 
 def test_an_npu_learner_needs_no_triton(machine):
     assert isinstance(packed_layout(Pack.of([Tree([1, 2])]), machine("npu", 1)), SegmentLayout)
-
-
-def test_npus_are_matched_by_chip_not_by_index(monkeypatch):
-    def chip(visible, index):
-        monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", visible)
-        return rollwise_worker.physical_device(types.SimpleNamespace(type="npu", index=index))
-
-    assert chip("", 5) == chip("4,5", 1) == chip("5", 0) != chip("4,5", 0)
 
 
 def test_an_npu_ipc_handle_survives_json(monkeypatch):

@@ -1,6 +1,7 @@
-"""The only module that tells CUDA, NPU and CPU apart."""
+"""A device, with what differs between CUDA, NPU and CPU."""
 
 import asyncio
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -9,7 +10,7 @@ import importlib.util
 import os
 import platform
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar, cast
 
@@ -18,14 +19,13 @@ import psutil
 import torch
 
 from rollwise.config import Config
-from rollwise.device import internals
+from rollwise.device import internals, variables
 from rollwise.errors import RollwiseError
 
 GIB = 2**30
 RECOMPILES = 64
 POLL_SECONDS = 0.001
 RAY_RESOURCES = {"cuda": "GPU", "npu": "NPU", "cpu": "CPU"}
-VISIBILITY = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 ASCEND_NZ = "VLLM_ASCEND_ENABLE_NZ"
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -81,29 +81,48 @@ class Accelerator:
 
     def visible_devices(self) -> list[str]:
         """Return the visible devices, this one first, as a child process has to name them."""
-        listed = os.environ.get(VISIBILITY[self.device.type])
+        listed = os.environ.get(variables.VISIBILITY[self.device.type])
         count = self._module.device_count()
         names = [name.strip() for name in listed.split(",")] if listed else map(str, range(count))
         devices = list(names)[:count]
         return [devices.pop(self.device.index), *devices]
 
-    def vllm_environment(self, devices: list[str], sleeps: bool) -> dict[str, str]:
-        """Return the environment variables that vLLM needs on this hardware.
+    @property
+    def sleep_level(self) -> int:
+        """Return the level at which vLLM sleeps. Level 2 drops the weights, and 1 keeps a copy.
 
-        Raise if the user has set one that conflicts. With no `devices`, vLLM sees those that its
-        parent process sees.
+        vllm-ascend keeps tables among its weights, such as the experts of each rank, that neither
+        waking nor a sync would restore.
+        """
+        return 1 if self.device.type == "npu" else 2
+
+    def vllm_environment(self, devices: list[str]) -> dict[str, str]:
+        """Return the environment variables that vLLM needs to run on `devices`.
+
+        Raise if the user has set one that conflicts.
         """
         if self.is_cpu:
             return {}
-        allocator = f"PYTORCH_{self.device.type.upper()}_ALLOC_CONF"
-        if sleeps and "expandable_segments:True" in os.environ.get(allocator, ""):
-            raise RollwiseError(f"vLLM cannot sleep with expandable_segments in {allocator}")
-        needed = {VISIBILITY[self.device.type]: ",".join(devices)} if devices else {}
+        visibility = variables.VISIBILITY[self.device.type]
+        if self.device.type == "cuda":
+            return {visibility: ",".join(devices)}
+        if os.environ.get(ASCEND_NZ, "0") != "0":
+            raise RollwiseError(f"weights cannot be synced in the NZ layout; unset {ASCEND_NZ}")
+        return {visibility: ",".join(variables.ascending(devices)), ASCEND_NZ: "0"}
+
+    def model_name(self) -> str:
+        """Return the name of the device's model, such as "NVIDIA H200"."""
+        return "CPU" if self.is_cpu else self._module.get_device_name(self.device)
+
+    def driver_version(self) -> str:
+        """Return the version of Ascend's driver, or the newest CUDA that NVIDIA's runs, or ""."""
         if self.device.type == "npu":
-            if os.environ.get(ASCEND_NZ, "0") != "0":
-                raise RollwiseError(f"weights cannot be synced in the NZ layout; unset {ASCEND_NZ}")
-            needed[ASCEND_NZ] = "0"
-        return needed
+            return importlib.import_module("torch_npu.npu.utils").get_cann_version("DRIVER")
+        if self.is_cpu or not torch.version.cuda:
+            return ""
+        version = ctypes.c_int()
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+        return f"{version.value // 1000}.{version.value % 1000 // 10}"
 
     def device_memory(self) -> int:
         """Return the device's total memory in bytes."""
@@ -211,9 +230,11 @@ def for_run(config: Config) -> Accelerator:
             _shorten_spinning()
     else:
         device = torch.device(device.type, torch.get_device_module(device).current_device())
-    if device.type == "cuda":
-        # vLLM may be unable to open an IPC handle to an expandable segment.
-        _grow_segments(config.engine.kind == "embedded")
+    if device.type == "npu":
+        variables.prepare_hccl(os.environ)
+    if device.type == "cuda" and variables.allocator_settings("cuda") is None:
+        # Without them, batches of varying size fragment memory more and more.
+        internals.set_expandable_segments(True)
     compiles = config.trainer.compile and device.type == "cuda"
     found = Accelerator(device, getattr(torch, dtype), compiles)
     return found.capped(int(config.max_memory_gib * GIB)) if config.max_memory_gib else found
@@ -226,27 +247,33 @@ def elsewhere(kind: str, dtype: torch.dtype) -> Accelerator:
     return Accelerator(torch.device(kind), dtype)
 
 
-def rank_environment(kind: str, device: str, one_machine: bool) -> dict[str, str]:
-    """Return the environment that gives a Ray actor `device`, even if it has not claimed it.
+@contextlib.contextmanager
+def shareable_memory(kind: str) -> Iterator[None]:
+    """Within the block, allocate device memory that another process can open by IPC.
 
-    On one machine, it also keeps collectives on the loopback interface.
+    To open an expandable segment takes a system call that containers deny.
     """
-    sockets = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"] if one_machine else []
-    loopback = "lo0" if platform.system() == "Darwin" else "lo"
-    variables = {name: os.environ.get(name, loopback) for name in sockets}
-    variables["OMP_WAIT_POLICY"] = os.environ.get("OMP_WAIT_POLICY", "PASSIVE")
-    if visibility := VISIBILITY.get(kind):
-        variables |= {visibility: device, f"RAY_EXPERIMENTAL_NOSET_{visibility}": "1"}
-    return variables
+    settings = variables.allocator_settings(kind)
+    if settings is None:
+        settings = variables.EXPANDABLE if kind == "cuda" else ""  # as `for_run` has set it
+    options = settings.replace(" ", "").split(",")
+    if variables.EXPANDABLE not in options:
+        yield
+        return
+    options.remove(variables.EXPANDABLE)
+    _set_expandable_segments(kind, False, options)
+    try:
+        yield
+    finally:
+        _set_expandable_segments(kind, True, options)
 
 
-def _grow_segments(grow: bool) -> None:
-    """Set `expandable_segments`, unless the user has configured the allocator.
-
-    Without it, batches of varying size fragment memory more and more.
-    """
-    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-        internals.set_expandable_segments(grow)
+def _set_expandable_segments(kind: str, enabled: bool, others: list[str]) -> None:
+    if kind == "npu":  # whose function takes no other option
+        memory = importlib.import_module("torch_npu.npu.memory")
+        memory._set_allocator_settings(f"expandable_segments:{enabled}")
+    else:
+        internals.set_expandable_segments(enabled, *others)
 
 
 @functools.cache

@@ -29,9 +29,10 @@ def stored_shard(dtensor: Any) -> Any:
     return dtensor._local_tensor
 
 
-def set_expandable_segments(enabled: bool) -> None:
-    """Set the allocator's `expandable_segments`, even after it has read its variables."""
-    torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{enabled}")
+def set_expandable_segments(enabled: bool, *others: str) -> None:
+    """Set the allocator's `expandable_segments`. It resets each option that `others` lacks."""
+    settings = ",".join([*others, f"expandable_segments:{enabled}"])
+    torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def native_library() -> str:

@@ -1,7 +1,7 @@
 """Dividing devices and memory among the learner, vLLM's replicas and launched teachers."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,6 +13,7 @@ from rollwise.errors import RollwiseError
 
 ALONE_SHARE = 0.85  # for vLLM on its own device; the rest holds the weight sync's bucket
 RESIDENT_SHARE = 0.5  # of the memory that the learner leaves free, as for the embedded engine
+STATE_SHARE = 0.5  # of a device, at most, for sharded weights, gradients and moments
 OVERHEAD = 4 * GIB  # vLLM's activations and CUDA graphs
 
 
@@ -25,10 +26,11 @@ class Placement:
     shares_device: bool  # whether a replica is colocated with the learner
 
     @classmethod
-    def unnamed(cls, demand: "Demand", colocated: bool) -> Self:
-        """Return a placement that names no devices: on a CPU, or where Ray assigns them."""
-        replicas: list[list[str]] = [[] for _ in demand.replicas]
-        return cls(replicas, {name: [] for name in demand.teachers}, colocated)
+    def of(cls, demand: "Demand", devices: Sequence[list[str]], colocated: bool) -> Self:
+        """Name each server's devices. `devices` lists the replicas' first, then the teachers'."""
+        count = len(demand.replicas)
+        teachers = dict(zip(demand.teachers, devices[count:], strict=True))
+        return cls(list(devices[:count]), teachers, colocated)
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,20 @@ class Demand:
         return cls(config.trainer.ranks, [per_replica] * replicas, teachers)
 
     @property
+    def servers(self) -> list[int]:
+        """Return the number of devices of each replica, and then of each teacher."""
+        return [*self.replicas, *self.teachers.values()]
+
+    @property
+    def server_names(self) -> list[str]:
+        """Return the names of the `servers`, as messages and log files have them."""
+        replicas = [f"replica {number}" for number in range(len(self.replicas))]
+        return [f"vLLM {name}" for name in [*replicas, *self.teachers]]
+
+    @property
     def total(self) -> int:
         """Return the number of devices needed if nothing is colocated."""
-        return self.ranks + sum(self.replicas) + sum(self.teachers.values())
+        return self.ranks + sum(self.servers)
 
     def check(self, devices: int, owner: str) -> int:
         """Return the fewest devices that will do, and raise if `devices` is less.
@@ -80,7 +93,8 @@ class Layout:
     """A plan of which parts of a run get which devices, for one machine or for a cluster.
 
     Devices are planned in bundles, as in a Ray placement group. There is one bundle for each vLLM
-    replica, then one for each teacher, then one for each rank that has a device to itself.
+    replica, then one for each teacher. The ranks that have devices to themselves come last, in
+    equal bundles that are as large as the nodes allow, so that they are spread over few nodes.
     """
 
     bundles: list[int]  # the number of devices in each, which are all on one node
@@ -94,8 +108,11 @@ class Layout:
         `owner` goes before the number of devices in the error for a run that does not fit.
         """
         spare = sum(nodes) - demand.check(sum(nodes), owner)
-        servers = [*demand.replicas, *demand.teachers.values()]
-        _check_servers_fit(servers, nodes)
+        if not _fit(demand.servers, nodes):
+            raise RollwiseError(
+                f"a vLLM server of {max(demand.servers)} devices must fit on one node, and the "
+                f"nodes have {', '.join(map(str, nodes))}; lower tp, or use engine.url"
+            )
 
         slots = []
         if spare < min(demand.ranks, sum(demand.replicas)):
@@ -104,24 +121,31 @@ class Layout:
             slots = slots[: demand.ranks]
         colocated = bool(slots)
 
-        bundles = list(servers)
-        while len(slots) < demand.ranks:
-            slots.append((len(bundles), 0))
-            bundles.append(1)
+        bundles = demand.servers
+        for size in _rank_bundles(demand.ranks - len(slots), demand.servers, nodes):
+            slots += [(len(bundles), index) for index in range(size)]
+            bundles.append(size)
         return cls(bundles, slots, colocated)
 
 
-def _check_servers_fit(servers: Sequence[int], nodes: Sequence[int]) -> None:
-    """Pack the servers onto the nodes, largest first, each on the fullest node that has room."""
-    free = list(nodes)
-    for size in sorted(servers, reverse=True):
-        if size > max(free):
-            raise RollwiseError(
-                f"a vLLM server of {size} devices must fit on one node, and the nodes have "
-                f"{', '.join(map(str, nodes))}; lower tp, or use engine.url"
-            )
-        tightest = min(room for room in free if room >= size)
-        free[free.index(tightest)] -= size
+def _rank_bundles(ranks: int, servers: list[int], nodes: Sequence[int]) -> list[int]:
+    """Divide `ranks` into the fewest equal bundles that fit beside the servers."""
+    for size in range(ranks, 1, -1):
+        bundles = [size] * (ranks // size)
+        if ranks % size == 0 and _fit(servers + bundles, nodes):
+            return bundles
+    return [1] * ranks
+
+
+def _fit(bundles: Sequence[int], nodes: Sequence[int]) -> bool:
+    """Pack as Ray does: each bundle, largest first, goes on the first node that has room."""
+    free = sorted(nodes, reverse=True)
+    for size in sorted(bundles, reverse=True):
+        node = next((node for node, room in enumerate(free) if room >= size), None)
+        if node is None:
+            return False
+        free[node] -= size
+    return True
 
 
 def place(config: Config, accelerator: Accelerator) -> Placement:
@@ -132,7 +156,7 @@ def place(config: Config, accelerator: Accelerator) -> Placement:
     """
     demand = Demand.of(config)
     if accelerator.is_cpu:
-        return Placement.unnamed(demand, colocated=True)
+        return Placement.of(demand, [[] for _ in demand.servers], colocated=True)
     devices = accelerator.visible_devices()
     layout = Layout.of(demand, [len(devices)], "it sees")
 
@@ -147,16 +171,41 @@ def place(config: Config, accelerator: Accelerator) -> Placement:
     return Placement(replicas, teachers, layout.colocated)
 
 
-def shard_size(nodes: Sequence[str]) -> int:
+def shard_size(nodes: Sequence[str], state_bytes: int, device_bytes: int) -> int:
     """Return how many ranks shard one copy of the model, given the node of each rank.
 
-    If every node has the same number of ranks, and more than one, each node holds a copy (HSDP).
-    Otherwise one copy is sharded over all the ranks.
+    If every node has the same number of ranks, and more than one, a copy goes on the fewest nodes
+    on which its `state_bytes` leave half of each device free (HSDP). Otherwise one copy is sharded
+    over all the ranks.
     """
     sizes = set(Counter(nodes).values())
     if len(sizes) > 1 or sizes == {1}:
         return len(nodes)
-    return sizes.pop()
+    per_node = sizes.pop()
+    for size in range(per_node, len(nodes), per_node):
+        if len(nodes) % size == 0 and state_bytes / size <= device_bytes * STATE_SHARE:
+            return size
+    return len(nodes)
+
+
+def describe_layout(
+    ranks: Sequence[tuple[str, str]], shard: int, servers: Mapping[str, tuple[str, list[str]]]
+) -> list[str]:
+    """Return a line for the learner, and one for each server.
+
+    `ranks` has each rank's host and device, and `servers` has each server's host and devices.
+    """
+
+    def where(host: str, devices: Sequence[str]) -> str:
+        return f"{host} [{','.join(devices)}]" if any(devices) else host
+
+    by_host: dict[str, list[str]] = defaultdict(list)
+    for host, device in ranks:
+        by_host[host].append(device)
+    learner = "learner: " + ", ".join(where(*place) for place in by_host.items())
+    if len(ranks) > 1:
+        learner += f"; {len(ranks)} ranks, of which {shard} shard a copy of the model"
+    return [learner, *(f"{name}: {where(*place)}" for name, place in servers.items())]
 
 
 def share_memory(

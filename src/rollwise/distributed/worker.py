@@ -90,6 +90,7 @@ class Worker:
         self._files = files = spec.files
         self._saver = Saver(mesh)
         self._abandoned_call: int | None = None
+        self.micro_batches = 0  # begun so far, which shows that a long pass is not a hang
 
         model = self._load_model(spec.trains)
         support = self._probe(model)
@@ -263,13 +264,17 @@ class Worker:
         self.sender.disconnect()
 
     @collective
-    async def stage_bucket(self, first: bool) -> dict[str, Any]:
+    async def stage_bucket(self, first: bool, version: int) -> dict[str, Any]:
         """Gather the first or the next bucket of weights into the buffer, and describe it."""
-        return self.sender.stage(first)
+        return self.sender.stage(first, version)
 
     async def broadcast_bucket(self) -> None:
         """Send the staged bucket to the broadcast group."""
         await self.sender.broadcast()
+
+    async def release_cache(self) -> None:
+        """Give back the device memory that a sync has left in torch's cache."""
+        self._accelerator.release_cache()
 
     async def read_receipts(self, vllm_workers: Iterable[str]) -> dict[str, Any]:
         """Return what each of these vLLM workers has left in the store."""
@@ -332,6 +337,7 @@ class Worker:
         self, method: Callable[[Batch, Callable[[], bool]], Totals], batch: Batch, call: int
     ) -> Totals | None:
         def should_stop() -> bool:
+            self.micro_batches += 1
             return self._abandoned_call == call
 
         with contextlib.suppress(GaveUpError):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Self
 
@@ -68,7 +69,7 @@ class Runtime:
         config, files, prompts = setup.config, setup.files, setup.prompts
         if config.trainer.router_replay:
             routes_shape(files.config)  # refuses a model without experts
-        site = await _open_site(setup, stack)
+        site = await open_site(setup, stack)
         device, uses_vllm = site.accelerator, config.engine.kind == "vllm"
         attached = await vllm.attach_or_check(setup, site) if uses_vllm else None
         longest = max(prompts.longest, prompts.longest_for_teachers) + config.rollout.max_tokens
@@ -157,9 +158,13 @@ class Runtime:
             self._weights_lock.release()
 
 
-async def _open_site(setup: "Setup", stack: contextlib.AsyncExitStack) -> Site:
+async def open_site(setup: "Setup", stack: contextlib.AsyncExitStack) -> Site:
+    """Take the run's devices, here or on a Ray cluster. Closing `stack` frees them."""
     if not setup.config.uses_ray:
         return local_site(setup.config, setup.logs, stack)
     from rollwise.distributed.cluster.site import open_cluster
 
-    return await open_cluster(setup.config, setup.logs, stack)
+    parameters = sum(math.prod(shape) for shape in setup.files.stored.shapes.values())
+    # Frozen weights take 2 bytes. Trained ones have a gradient and two moments, all in float32.
+    state_bytes = parameters * (2 if setup.config.lora else 16)
+    return await open_cluster(setup.config, state_bytes, setup.logs, stack)

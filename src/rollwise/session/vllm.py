@@ -6,7 +6,8 @@ from urllib.parse import urlsplit
 
 from rollwise.distributed.group import WorkerGroup
 from rollwise.distributed.sites import Site
-from rollwise.distributed.verification import PROBE_TOKENS, SyncVerifier
+from rollwise.distributed.verification import LONG_PROBE_TOKENS, PROBE_TOKENS, SyncVerifier
+from rollwise.distributed.vllm import preflight
 from rollwise.distributed.vllm.transports import FolderTransport, WorkerTransport
 from rollwise.distributed.worker import Worker
 from rollwise.engines.vllm.engine import VllmEngine, WeightTransport
@@ -24,11 +25,20 @@ if TYPE_CHECKING:
 
 async def attach_or_check(setup: "Setup", site: Site) -> Servers | None:
     """Before the model loads, attach to `engine.url`, or check that vLLM could be launched."""
-    engine = setup.config.engine
+    config, engine = setup.config, setup.config.engine
     if engine.url:
-        return await Servers.attach(engine, _inspector(setup, site), site.launcher.stack)
+        servers = await attach(setup, site)
+        await preflight.check_attached(config, site, servers.replicas)
+        return servers
     check_launchable("engine", engine.command, engine.tp, setup.files.config)
+    if not site.accelerator.is_cpu:  # which needs neither NCCL nor IPC handles
+        await preflight.check_launched(config, site)
     return None
+
+
+async def attach(setup: "Setup", site: Site) -> Servers:
+    """Connect to the servers at `engine.url`, and check their settings."""
+    return await Servers.attach(setup.config.engine, _inspector(setup, site), site.launcher.stack)
 
 
 async def start_engine(
@@ -41,15 +51,21 @@ async def start_engine(
 ) -> VllmEngine:
     """Return an engine that has been seen to follow the learner, and has its weights."""
     config, files = setup.config, setup.files
-    servers, sleeps = attached, False
+    device = site.accelerator
+    length = PROBE_TOKENS
+    if device.device.type == "npu":
+        length = min(LONG_PROBE_TOKENS, _context(setup) - 1)
+    verifier = SyncVerifier(workers, files.config.vocab_size, max_logprob_gap, length)
+    await verifier.prepare()
+    servers, level = attached, None
     if servers is None:
         memory = await _make_room(setup, site, workers)
-        servers, sleeps = await _launch(setup, site, memory), memory.sleeps
-    verifier = SyncVerifier(workers, files.config.vocab_size, max_logprob_gap)
+        servers = await _launch(setup, site, memory)
+        level = device.sleep_level if memory.sleeps else None
     transport = _transport(setup, site, workers, servers)
     verify = None if transport.checks_content else verifier.check_sync
     routes = routes_shape(files.config) if config.trainer.router_replay else None
-    engine = VllmEngine(servers, transport, files.eos_ids, routes, verify=verify, sleeps=sleeps)
+    engine = VllmEngine(servers, transport, files.eos_ids, routes, verify=verify, sleep_level=level)
     await verifier.check_at_start(engine, version)
     await gather(replica.check_sampling(files.eos_ids, routes) for replica in engine.replicas)
     log.info(f"vLLM is ready. Weights travel by {transport.description}.")
@@ -62,6 +78,8 @@ async def _make_room(setup: "Setup", site: Site, workers: WorkerGroup) -> Memory
     tokens_per_group = setup.prompts.longest + rollout.samples * rollout.max_tokens
     bytes_per_token = setup.files.cache_bytes_per_token(site.accelerator.dtype)
     cache_bytes = rollout.prompts_in_flight * tokens_per_group * bytes_per_token
+    if setup.config.engine.sync != "folder":  # its buffer stays, so it must not count as free
+        await workers.all(Worker.open_sender, servers_are_ours=True)
     shares = await workers.all(Worker.vllm_memory, site.placement, cache_bytes)
     memory = min(shares, key=lambda share: (not share.sleeps, share.fraction or 0))
     if memory.sleeps and rollout.max_lag:
@@ -107,4 +125,5 @@ def _transport(
     if engine.sync == "folder" or not all(replica.has_extension for replica in servers.replicas):
         return FolderTransport(workers, engine.sync_folder or site.launcher.logs)
     host = urlsplit(engine.url[0]).hostname if engine.url else site.host
-    return WorkerTransport(workers, engine, host or site.launcher.private)
+    meeting = host or site.launcher.private
+    return WorkerTransport(workers, engine, meeting, site.accelerator.device.type)

@@ -40,6 +40,7 @@ def connect(config: Config) -> Iterator[None]:
     elif address not in ("local", "auto"):
         _check_reachable(address)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_worker_niceness", "0")  # or busy rewards would starve vLLM
     import ray
 
     # Without accelerators, each process claims a CPU as its device.

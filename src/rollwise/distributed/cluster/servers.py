@@ -21,7 +21,7 @@ POLL_SECONDS = 0.25
 
 
 class Host:
-    """The actor that runs a server. It claims the server's devices, so it sees only those."""
+    """The actor that runs a server. It claims the devices that the server's launch names."""
 
     def __init__(self, launch: Launch, log: Log, home: Path) -> None:
         os.chdir(home)

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import sys
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,13 +15,15 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rollwise.config import Config
-from rollwise.device import accelerator
+from rollwise.device import accelerator, variables
 from rollwise.device.accelerator import RAY_RESOURCES
 from rollwise.distributed.cluster.servers import Host, RayLauncher
 from rollwise.distributed.cluster.workers import RayWorkerGroup, WorkerActor
-from rollwise.distributed.placement import Demand, Layout, Placement, shard_size
+from rollwise.distributed.placement import Demand, Layout, Placement, describe_layout, shard_size
 from rollwise.distributed.sites import Site
+from rollwise.engines.vllm.launch import Launch
 from rollwise.errors import RollwiseError
+from rollwise.utils.log import log
 
 CALLS_AT_ONCE = 100_000  # no limit in effect: requests queue in the engine, not in Ray
 
@@ -32,7 +36,8 @@ class BundleInfo:
     node: str
     host: str
     cores: int
-    devices: list[str]
+    devices: list[str]  # in ascending order
+    python_path: str  # the node's own PYTHONPATH
     unseen: list[Path]  # the paths, of those asked about, that its node does not have
 
 
@@ -43,28 +48,30 @@ class Reservation:
         self._bundles, self._resource = bundles, RAY_RESOURCES[kind]
         self.group = ray.util.placement_group([{self._resource: n} for n in bundles], "PACK")
 
-    def options(self, bundle: int, claims: bool, variables: dict[str, str]) -> dict[str, Any]:
-        """Return Ray's options for a process in `bundle`, with these environment variables.
+    def options(self, bundle: int, claims: bool) -> dict[str, Any]:
+        """Return Ray's options for a process in `bundle`.
 
         With `claims`, the process takes all of the bundle's devices. Otherwise it takes none as far
         as Ray knows, which lets a worker be colocated with a vLLM server.
         """
         claimed = {self._resource: self._bundles[bundle]} if claims else {}
-        path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
         return {
             "num_cpus": claimed.pop("CPU", 0),
             "num_gpus": claimed.pop("GPU", 0),
             "resources": claimed,
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, bundle),
-            "runtime_env": {"env_vars": {"PYTHONPATH": path} | variables},
         }
 
     def actor(
-        self, kind: type, bundle: int, claims: bool, variables: dict[str, str], *arguments: Any
+        self, kind: type, bundle: int, claims: bool, environment: dict[str, str], *arguments: Any
     ) -> Any:
-        """Start an actor of the class `kind` in `bundle`, constructed from `arguments`."""
-        options = self.options(bundle, claims, variables)
-        return ray.remote(kind).options(max_concurrency=CALLS_AT_ONCE, **options).remote(*arguments)
+        """Start an actor of the class `kind` in `bundle`. It imports what the driver imports."""
+        path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
+        options = self.options(bundle, claims) | {
+            "max_concurrency": CALLS_AT_ONCE,
+            "runtime_env": {"env_vars": {"PYTHONPATH": path} | environment},
+        }
+        return ray.remote(kind).options(**options).remote(*arguments)
 
     async def survey(self, paths: list[Path]) -> list[BundleInfo]:
         """Find each bundle's node and devices, and which of `paths` that node cannot see."""
@@ -78,18 +85,27 @@ class Reservation:
                 "host": ray.util.get_node_ip_address(),
                 "cores": os.cpu_count() or 1,
                 "devices": context.get_accelerator_ids().get(resource, []),
+                "python_path": os.environ.get("PYTHONPATH", ""),
                 "unseen": [path for path in paths if not path.exists()],
             }
 
         looks = (
-            ray.remote(look).options(**self.options(bundle, True, {})).remote(bundle)
+            ray.remote(look).options(**self.options(bundle, True)).remote(bundle)
             for bundle in range(len(self._bundles))
         )
-        return [BundleInfo(**found) for found in await asyncio.gather(*looks)]
+        return [
+            BundleInfo(**found | {"devices": variables.ascending(found["devices"])})
+            for found in await asyncio.gather(*looks)
+        ]
 
 
-async def open_cluster(config: Config, logs: Path, stack: contextlib.AsyncExitStack) -> Site:
-    """Reserve the run's devices and start its workers. Closing `stack` releases them."""
+async def open_cluster(
+    config: Config, state_bytes: int, logs: Path, stack: contextlib.AsyncExitStack
+) -> Site:
+    """Reserve the run's devices and start its workers. Closing `stack` releases them.
+
+    `state_bytes` is the size of the weights, gradients and moments that the ranks will shard.
+    """
     kind, nodes = _devices(config.trainer.device)
     demand = Demand.of(config)
     layout = Layout.of(demand, nodes)
@@ -98,38 +114,53 @@ async def open_cluster(config: Config, logs: Path, stack: contextlib.AsyncExitSt
     spots = await _await_bundles(reservation, logs, config.cluster.start_timeout)
     one_machine = {spot.host for spot in spots} == {ray.util.get_node_ip_address()}
 
-    servers = [f"replica {number}" for number in range(len(demand.replicas))] + [*demand.teachers]
-    bundles = {f"vLLM {name}": bundle for bundle, name in enumerate(servers)}
-    launcher = RayLauncher(
-        logs,
-        stack,
-        lambda name, *arguments: reservation.actor(Host, bundles[name], True, {}, *arguments),
-        config.cluster.start_timeout,
-    )
-
+    servers = dict(zip(demand.server_names, spots, strict=False))
     # Sort by node, since consecutive ranks shard one copy of the model.
     seats = sorted(((spots[b], place) for b, place in layout.rank_slots), key=lambda s: s[0].node)
-    actors = []
-    for spot, place in seats:
-        device = spot.devices[place] if spot.devices else ""
-        neighbours = sum(other.host == spot.host for other, _ in seats)
-        threads = os.environ.get("OMP_NUM_THREADS", str(max(1, spot.cores // neighbours)))
-        variables = accelerator.rank_environment(kind, device, one_machine)
-        actors.append(
-            reservation.actor(
-                WorkerActor, spot.bundle, False, variables | {"OMP_NUM_THREADS": threads}
-            )
-        )
-    workers = RayWorkerGroup(actors, config.cluster.timeout)
-    host = None if one_machine else seats[0][0].host
-    (directions,) = await workers.collect([actors[0].open_store.remote(host or launcher.private)])
-    size = config.trainer.shard_size or shard_size([spot.node for spot, _ in seats])
-    shared = (_for_workers(config, kind), Path.cwd(), directions)
-    starts = [actor.start.remote(*shared, rank, size) for rank, actor in enumerate(actors)]
-    dtype = (await workers.collect(starts))[0]
+    ranks = [(spot, spot.devices[place] if spot.devices else "") for spot, place in seats]
 
-    placement = Placement.unnamed(demand, layout.colocated)
-    return Site(accelerator.elsewhere(kind, dtype), workers.load, launcher, placement, host)
+    def threads(spot: BundleInfo, peers: Iterable[BundleInfo]) -> dict[str, str]:
+        """Share the node's cores among the `peers` on it. Ray would give each process one."""
+        share = max(1, spot.cores // sum(peer.host == spot.host for peer in peers))
+        return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(share))}
+
+    def new_host(name: str, launch: Launch, *arguments: Any) -> Any:
+        spot = servers[name]
+        # The actor's own PYTHONPATH has the learner's packages, which would hide the server's.
+        environment = {"PYTHONPATH": spot.python_path} | threads(spot, spots) | launch.environment
+        launch = dataclasses.replace(launch, environment=environment)
+        return reservation.actor(Host, spot.bundle, True, {}, launch, *arguments)
+
+    launcher = RayLauncher(logs, stack, new_host, config.cluster.start_timeout)
+    actors = []
+    for spot, device in ranks:
+        environment = variables.for_rank(kind, device, one_machine, bool(config.engine.url))
+        environment |= threads(spot, (peer for peer, _ in ranks))
+        actors.append(reservation.actor(WorkerActor, spot.bundle, False, environment))
+    workers = RayWorkerGroup(actors, config.cluster.timeout)
+    host = None if one_machine else ranks[0][0].host
+    dtype, reports = await workers.take_devices(_for_workers(config, kind), Path.cwd())
+    size = config.trainer.shard_size or shard_size(
+        [spot.node for spot, _ in ranks], state_bytes, min(report.memory for report in reports)
+    )
+    await workers.form_mesh(host or launcher.private, size)
+
+    lines = describe_layout(
+        [(spot.host, device) for spot, device in ranks],
+        size,
+        {name: (spot.host, spot.devices) for name, spot in servers.items()},
+    )
+    log.info("\n  ".join(["Ray has placed the run:", *lines]))
+    return Site(
+        accelerator.elsewhere(kind, dtype),
+        workers.load,
+        launcher,
+        Placement.of(demand, [spot.devices for spot in servers.values()], layout.colocated),
+        inspect_ranks=lambda: reports,
+        layout=lines,
+        shard_size=size,
+        host=host,
+    )
 
 
 def _devices(wanted: str) -> tuple[str, list[int]]:

@@ -11,16 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import ray
+import torch
 
 from rollwise.config import Config
 from rollwise.device import accelerator
 from rollwise.distributed import rendezvous
 from rollwise.distributed.group import Arguments, WorkerGroup
+from rollwise.distributed.inspection import DeviceReport
 from rollwise.distributed.worker import Worker, WorkerSpec
-from rollwise.engines.vllm.standalone.rollwise_worker import join_store
+from rollwise.engines.vllm.standalone.rollwise_worker import allocations, join_store
 from rollwise.errors import RankLostError, RollwiseError
 from rollwise.learner.mesh import Mesh
 from rollwise.utils.log import log
+from rollwise.utils.stalls import StallTimer
 
 GRACE_SECONDS = 5  # for the other ranks to end a call that one has failed
 Messages = list[tuple[int, str]]  # log records, as their level and their text
@@ -43,16 +46,21 @@ class WorkerActor:
         self._store, directions = rendezvous.open_store(meeting)
         return directions
 
-    async def start(
-        self, config: Config, home: Path, directions: dict[str, Any], rank: int, shard_size: int
-    ) -> Any:
-        """Take a device, join the other ranks, and return the compute precision."""
+    async def take_device(self, config: Config, home: Path) -> tuple[torch.dtype, DeviceReport]:
+        """Take a device, and return the compute precision and a report on the device."""
         os.chdir(home)  # paths in the config start from there
         self._config, self._device, self._mesh = config, accelerator.for_run(config), Mesh()
-        if (size := config.trainer.ranks) > 1:
-            store, timeout = join_store(directions), config.cluster.timeout
+        return self._device.dtype, DeviceReport.of(self._device)
+
+    async def join(self, directions: dict[str, Any], rank: int, shard_size: int) -> None:
+        """Form the mesh with the other ranks."""
+        if (size := self._config.trainer.ranks) > 1:
+            store, timeout = join_store(directions), self._config.cluster.timeout
             self._mesh = Mesh.join(store, rank, size, shard_size, self._device, timeout)
-        return self._device.dtype
+
+    async def activity(self) -> tuple[int, int]:
+        """Return counts that grow for as long as this rank trains or generates."""
+        return self._worker.micro_batches, allocations(self._device.device)
 
     async def load(self, spec: WorkerSpec) -> tuple[None, Messages]:
         """Construct the worker."""
@@ -81,6 +89,21 @@ class RayWorkerGroup(WorkerGroup):
         self._actors, self._timeout, self.size = actors, timeout, len(actors)
         self._out_of_step = False
         self._shown: set[str] = set()
+        self._timers = [StallTimer(timeout, actor.activity.remote) for actor in actors]
+
+    async def take_devices(
+        self, config: Config, home: Path
+    ) -> tuple[torch.dtype, list[DeviceReport]]:
+        """Have every actor take its device. Returns the compute precision, and their reports."""
+        calls = [actor.take_device.remote(config, home) for actor in self._actors]
+        dtypes, reports = zip(*await self.collect(calls), strict=True)
+        return dtypes[0], list(reports)
+
+    async def form_mesh(self, meeting: Path | str, shard_size: int) -> None:
+        """Have the actors join each other. `meeting` is a private folder, or rank 0's host."""
+        (directions,) = await self.collect([self._actors[0].open_store.remote(meeting)])
+        ranks = enumerate(self._actors)
+        await self.collect([actor.join.remote(directions, n, shard_size) for n, actor in ranks])
 
     async def load(self, spec: WorkerSpec) -> WorkerGroup:
         """Have every actor construct its worker, and return this group."""
@@ -134,8 +157,7 @@ class RayWorkerGroup(WorkerGroup):
 
     async def _result(self, call: Any, rank: int) -> Any:
         try:
-            async with asyncio.timeout(self._timeout):
-                return await call
+            return await self._timers[rank].wait(call)
         except ray.exceptions.RayTaskError as failure:
             cause = failure.cause
             if isinstance(cause, RollwiseError):
@@ -147,7 +169,9 @@ class RayWorkerGroup(WorkerGroup):
         except ray.exceptions.RayError:
             lost = RankLostError(f"rank {rank} died")
         except TimeoutError:
-            lost = RankLostError(f"rank {rank} hung for cluster.timeout ({self._timeout:g} s)")
+            lost = RankLostError(
+                f"rank {rank} made no progress for cluster.timeout ({self._timeout:g} s)"
+            )
         self._out_of_step = True
         raise lost
 

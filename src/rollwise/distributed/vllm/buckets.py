@@ -9,6 +9,7 @@ from rollwise.engines.vllm.standalone.rollwise_worker import CHECKSUM_ROW_BYTES,
 
 BUCKET_BYTES = 2**30  # or the largest tensor, if that is larger
 _ALIGNMENT = 256
+_START = _ALIGNMENT  # of the first tensor, which comes after the stamp
 
 
 @dataclass
@@ -17,7 +18,7 @@ class Bucket:
 
     tensors: list[Tensor] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
-    used: int = 0  # in bytes
+    used: int = _START  # in bytes
     first: bool = False  # of its sync
     last: bool = False
 
@@ -31,7 +32,7 @@ def capacity_for(sizes: Iterable[int]) -> int:
     """Return the bytes of a staging buffer for tensors of these sizes. No tensor is split."""
     aligned = [_round_up(size, _ALIGNMENT) for size in sizes]
     wanted = min(BUCKET_BYTES, sum(aligned))
-    return _round_up(max(wanted, *aligned), CHECKSUM_ROW_BYTES)
+    return _round_up(_START + max(wanted, *aligned), CHECKSUM_ROW_BYTES)
 
 
 def fill(weights: Iterable[tuple[str, Tensor]], capacity: int) -> Iterator[Bucket]:

@@ -1,5 +1,6 @@
 """A worker's end of a weight sync. Every worker stages each bucket, and rank 0 broadcasts it."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rollwise.device import internals
+from rollwise.device.accelerator import shareable_memory
 from rollwise.distributed import rendezvous
 from rollwise.distributed.vllm import buckets
 from rollwise.engines.vllm.standalone import rollwise_worker as shared
@@ -37,7 +39,8 @@ class Sender:
             self._mapped = [f"/proc/{os.getpid()}/fd/{descriptor}", capacity]
             self.staging = shared.open_shared(self._mapped, device)
         else:
-            self.staging = torch.zeros(capacity, dtype=torch.uint8, device=device)
+            with shareable_memory(device.type):
+                self.staging = torch.zeros(capacity, dtype=torch.uint8, device=device)
 
     def shareable_device(self, with_own_servers: bool) -> str | None:
         """Return the physical device on which vLLM can map the buffer, if there is one."""
@@ -66,17 +69,29 @@ class Sender:
 
     async def join(self, size: int, seconds: float) -> None:
         """Form a broadcast group of `size` processes, as its rank 0, within `seconds`."""
-        host = self._directions["host"]
-        with _group_errors():
-            self._group = await in_thread(
-                shared.join_group, self._store, 0, size, self._device, host, seconds
-            )
+        directions, device = self._directions, self._device
 
-    def stage(self, first: bool) -> dict[str, Any]:
-        """Fill the buffer with the first or the next bucket, and describe that."""
+        def connect() -> Any:
+            store = shared.join_store(directions)  # waiting on ours would hold up `receipts`
+            group = shared.join_group(store, 0, size, device, directions["host"], seconds)
+            shared.warm_up(group, device)
+            return group
+
+        try:
+            with _group_errors():
+                self._group = await asyncio.wait_for(in_thread(connect), seconds)
+        except TimeoutError:
+            raise RollwiseError(
+                f"weight sync: vLLM's workers did not connect within {seconds:g} s. Between "
+                "machines, set NCCL_SOCKET_IFNAME or HCCL_SOCKET_IFNAME on both sides"
+            ) from None
+
+    def stage(self, first: bool, version: int) -> dict[str, Any]:
+        """Fill the buffer with the first or the next bucket of `version`, and describe that."""
         if first:
-            self._buckets = buckets.fill(self._export(), len(self.staging))
-        bucket = next(self._buckets)
+            self._buckets = enumerate(buckets.fill(self._export(), len(self.staging)))
+        number, bucket = next(self._buckets)
+        shared.stamp(self.staging).copy_(torch.tensor([version, number]))
         self._staged = self.staging[: bucket.size]
         views = [view for _, view in shared.views(self._staged, bucket.entries)]
         internals.copy_all(views, bucket.tensors)
@@ -97,8 +112,8 @@ class Sender:
 
     def disconnect(self) -> None:
         """Abort the broadcast group, and drop the store."""
-        if self._group:
-            self._group.abort()  # or a broadcast to a dead worker would hold up the device
+        if self._group:  # a broadcast to a dead worker would hold up the device
+            shared.abort(self._group, self._device)
         self._group = self._store = None
 
     def close(self) -> None:

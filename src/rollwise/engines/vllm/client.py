@@ -9,6 +9,7 @@ from rollwise.engines.vllm.http import AiohttpTransport, HttpTransport, Oversize
 from rollwise.engines.vllm.process import Process
 from rollwise.errors import RollwiseError
 from rollwise.utils.retries import retry
+from rollwise.utils.stalls import StallTimer
 
 # In all, too short for a server to restart, after which it would answer with other weights.
 RETRY_PAUSES = (0.2, 0.5, 1.0)
@@ -50,7 +51,7 @@ class Client:
         key_variable: str = KEY_VARIABLE,
     ) -> None:
         self.name, self.process = name, process
-        self._transport, self._timeout = transport, timeout
+        self._transport, self.timeout = transport, timeout
         self._key_variable, self._key = key_variable, os.environ.get(key_variable, "").strip()
         self._ended = False
 
@@ -98,9 +99,18 @@ class Client:
         finally:
             call.cancel()
 
-    async def ask(self, route: str, body: Any, headers: dict[str, str] | None = None) -> Any:
-        """Send a POST that changes nothing, and retry after a lost connection or a 503."""
-        return await self._call_with_retries("POST", route, body, headers)
+    async def ask(
+        self,
+        route: str,
+        body: Any,
+        headers: dict[str, str] | None = None,
+        timer: StallTimer | None = None,
+    ) -> Any:
+        """Send a POST that changes nothing, and retry after a lost connection or a 503.
+
+        With a `timer`, the timeout counts from the server's last progress.
+        """
+        return await self._call_with_retries("POST", route, body, headers, timer)
 
     async def wait_until_up(self, seconds: float) -> None:
         """Poll /health until it succeeds. Raise if the server exits or `seconds` pass first."""
@@ -154,10 +164,15 @@ class Client:
         return self.error(f"answered {route} with {fault}", 503 if "abort" in ends else 200)
 
     async def _call_with_retries(
-        self, method: str, route: str, body: Any, headers: dict[str, str] | None = None
+        self,
+        method: str,
+        route: str,
+        body: Any,
+        headers: dict[str, str] | None = None,
+        timer: StallTimer | None = None,
     ) -> Any:
         return await retry(
-            lambda: self._call(method, route, body, headers),
+            lambda: self._call(method, route, body, headers, timer),
             RETRY_PAUSES,
             catch=ServerError,
             is_transient=_is_unavailable,
@@ -165,18 +180,23 @@ class Client:
         )
 
     async def _call(
-        self, method: str, route: str, body: Any, headers: dict[str, str] | None
+        self,
+        method: str,
+        route: str,
+        body: Any,
+        headers: dict[str, str] | None,
+        timer: StallTimer | None = None,
     ) -> Any:
         key = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         if self._ended:
             raise self.error("has been stopped")
+        exchange = self._transport.exchange(method, route, body, key | (headers or {}))
         try:
-            async with asyncio.timeout(self._timeout):
-                status, content = await self._transport.exchange(
-                    method, route, body, key | (headers or {})
-                )
+            async with asyncio.timeout(None if timer else self.timeout):
+                status, content = await (timer.wait(exchange) if timer else exchange)
         except TimeoutError:
-            raise self.error(f"did not answer {route} within {self._timeout:g} s") from None
+            since = " of its last progress" if timer else ""
+            raise self.error(f"did not answer {route} within {self.timeout:g} s{since}") from None
         except ConnectionError as error:
             raise self.error(f"did not answer {route}: {error}") from error
         except OversizeError as error:

@@ -31,6 +31,9 @@ class WeightTransport(Protocol):
     async def send(self, version: int) -> None:
         """Load the learner's weights into every worker of the paused servers."""
 
+    async def release_memory(self) -> None:
+        """Give back the device memory that a sync has left in torch's cache."""
+
 
 class VllmEngine:
     """vLLM's replicas as one engine. A replica that is lost is restarted and synced again."""
@@ -43,13 +46,14 @@ class VllmEngine:
         routes_shape: tuple[int, int] | None = None,
         *,
         verify: Callable[["VllmEngine"], Awaitable[None]] | None = None,
-        sleeps: bool = False,
+        sleep_level: int | None = None,
     ) -> None:
         """`routes_shape` is (layers, k) if samples are to record their experts.
 
-        `verify` is called after each sync. `sleeps` says that the servers have sleep mode.
+        `verify` is called after each sync. `sleep_level` is given if the servers have sleep mode.
         """
-        self.replicas, self.transport, self.sleeps = list(servers.replicas), transport, sleeps
+        self.replicas, self.transport = list(servers.replicas), transport
+        self.sleeps, self._sleep_level = sleep_level is not None, sleep_level
         self._servers, self._verify = servers, verify
         self._eos_ids, self._routes_shape = eos_ids, routes_shape
         # A restart syncs at any time, so whoever changes the learner's weights must hold this.
@@ -96,8 +100,9 @@ class VllmEngine:
         self._version = None
 
         async def put_to_sleep(replica: Replica) -> None:
+            assert self._sleep_level
             try:
-                await replica.sleep()
+                await replica.sleep(self._sleep_level)
             except ServerError as error:
                 if not (error.is_loss and self._servers.can_restart):
                     raise
@@ -144,6 +149,8 @@ class VllmEngine:
         self._connected, self._mid_send = True, False
         await gather(replica.clear_cache() for replica in self.replicas)
         self._affinity.clear()
+        if asleep:
+            await self.transport.release_memory()
         await gather(replica.wake("kv_cache") for replica in asleep)
         await gather(replica.resume() for replica in self.replicas)
         if verify and self._verify:

@@ -14,6 +14,7 @@ from rollwise.model.loading import ModelFiles
 
 STANDALONE = Path(__file__).with_name("standalone")
 EXTENSION = "rollwise_worker.Extension"
+SLEEP_FLAG = "--enable-sleep-mode"
 MIN_SEQUENCES, MAX_SEQUENCES = 64, 1024  # the bounds of vLLM's batch size
 TEACHER_BATCH_TOKENS = 4096  # small, since vLLM reserves no memory for the logits of prompts
 
@@ -83,14 +84,14 @@ def engine_launch(
         "--gpu-memory-utilization": memory.fraction and round(memory.fraction, 4),
         "--logprobs-mode": "processed_logprobs",
         "--worker-extension-cls": EXTENSION,
-        "--enable-sleep-mode": memory.sleeps and not accelerator.is_cpu,
+        SLEEP_FLAG: memory.sleeps and not accelerator.is_cpu,
         "--enable-return-routed-experts": config.trainer.router_replay,
         "--enable-prompt-tokens-details": config.episode.is_on,  # for `prefill_tokens`
         # Stop strings need the tokenizer. With it, vLLM detokenizes every token of every request.
         "--skip-tokenizer-init": not (rollout.stop or may_stop_at_text),
     }
     environment = {"VLLM_SERVER_DEV_MODE": "1"}
-    environment |= accelerator.vllm_environment(devices, memory.sleeps)
+    environment |= accelerator.vllm_environment(devices)
     return _launch(engine.command, files, accelerator, flags, engine.args, environment)
 
 
@@ -110,7 +111,7 @@ def teacher_launch(
         "--max-num-batched-tokens": TEACHER_BATCH_TOKENS,
         "--gpu-memory-utilization": not accelerator.is_cpu and teacher.memory,
     }
-    environment = accelerator.vllm_environment(devices, sleeps=False)
+    environment = accelerator.vllm_environment(devices)
     return _launch(command, files, accelerator, flags, teacher.args, environment)
 
 

@@ -4,10 +4,12 @@ import asyncio
 import os
 import re
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from rollwise.engines.vllm.launch import STANDALONE, Launch
+from rollwise.device import variables
+from rollwise.engines.vllm.launch import SLEEP_FLAG, STANDALONE, Launch
 from rollwise.utils.watchdog import guarded
 
 STOP_SECONDS = 30
@@ -60,13 +62,21 @@ class ServerProcess:
     If this process dies, the folder `private`, which holds the server's socket, is deleted too.
     """
 
-    def __init__(self, launch: Launch, log: Log, private: Path) -> None:
+    def __init__(
+        self, launch: Launch, log: Log, private: Path, more_path: Sequence[Path] = ()
+    ) -> None:
+        """The folders in `more_path` go first on the server's PYTHONPATH."""
         self.log = log
-        path = os.pathsep.join(filter(None, [str(STANDALONE), os.environ.get("PYTHONPATH")]))
+        environment = DEFAULTS | dict(os.environ) | launch.environment
+        path = [*map(str, more_path), str(STANDALONE), environment.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, path))
+        variables.prepare_hccl(environment)
+        if SLEEP_FLAG in launch.command:
+            environment |= variables.without_expandable_segments(environment)
         with log.path.open("ab") as output:
             self._guardian = subprocess.Popen(
                 guarded(launch.command, private),
-                env=DEFAULTS | dict(os.environ) | launch.environment | {"PYTHONPATH": path},
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,

@@ -1,6 +1,7 @@
 """One vLLM server: checking its settings, sampling and scoring, pausing and sleeping."""
 
 import asyncio
+import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -10,7 +11,10 @@ from rollwise.engines.vllm.client import Client, ServerError
 from rollwise.engines.vllm.completions import BadReplyError, Completion, CompletionRequest
 from rollwise.engines.vllm.launch import EXTENSION
 from rollwise.engines.vllm.scoring import COMPLETIONS
+from rollwise.engines.vllm.standalone.rollwise_worker import PROTOCOL
+from rollwise.errors import RollwiseError
 from rollwise.records import SamplingParams
+from rollwise.utils.stalls import StallTimer
 from rollwise.utils.tasks import gather
 
 
@@ -27,6 +31,10 @@ class Replica:
     asleep: bool = False
     _has_tokenizer: bool = field(default=False, init=False)  # checked at the first stop string
     _tokenizer_check: asyncio.Lock = field(default_factory=asyncio.Lock, init=False)
+
+    def __post_init__(self) -> None:
+        # A request may queue for a long time in a server that is working well.
+        self._timer = StallTimer(self.client.timeout, self._activity)
 
     @classmethod
     async def inspect(cls, client: Client, vocabulary: int, context: int, dtype: str) -> Self:
@@ -70,7 +78,9 @@ class Replica:
         """Send a request, and return its checked completions."""
         if request.sampling.stop:
             await self._require_tokenizer()
-        reply = await self.client.ask(completions.ROUTE, request.body(self.model))
+        reply = await self.client.ask(
+            completions.ROUTE, request.body(self.model), timer=self._timer
+        )
         try:
             return request.parse(reply, self.vocabulary)
         except BadReplyError as error:
@@ -97,6 +107,21 @@ class Replica:
             raise self.client.error(f"did not answer for each of its workers: {reply!r:.200}", 200)
         return results
 
+    async def call_extension(self, request: dict[str, Any]) -> list[dict[str, Any]]:
+        """Send a request to our extension in all workers. Returns the first copy's answers."""
+        message = json.dumps(request | {"protocol": PROTOCOL})
+        answers = await self.call_workers("rollwise", message=message)
+        for index, answer in enumerate(answers):
+            if "error" in answer:
+                raise RollwiseError(
+                    f"weight sync: worker {index} of {self.client.name} failed:\n{answer['error']}"
+                )
+        return answers
+
+    async def describe_workers(self) -> list[dict[str, Any]]:
+        """Return the "device", "software" and "allocations" of each of the first copy's workers."""
+        return await self.call_extension({"do": "describe"})
+
     async def pause(self) -> None:
         """Pause generation, keeping the requests that are in flight."""
         await self.client.control("/pause?mode=keep&clear_cache=false")
@@ -113,16 +138,20 @@ class Replica:
                 "could not clear its prefix cache, which holds old weights' work", 200
             )
 
-    async def sleep(self) -> None:
-        """Free the device memory of the weights and the KV cache."""
-        # Level 2 drops the weights without a copy to the host: new ones come before it is used.
+    async def sleep(self, level: int) -> None:
+        """Free the device memory of the weights and the KV cache, at one of vLLM's levels."""
         self.asleep = True
-        await self.client.control("/sleep?level=2")
+        await self.client.control(f"/sleep?level={level}")
 
     async def wake(self, part: str) -> None:
         """Allocate `part` again after `sleep`: first "weights", then "kv_cache"."""
         await self.client.control(f"/wake_up?tags={part}")
         self.asleep = part != "kv_cache"
+
+    async def _activity(self) -> list[int]:
+        """Return counts that grow while the server generates. A stuck one does not answer."""
+        workers = await self.describe_workers() if self.has_extension else []
+        return [worker["allocations"] for worker in workers]
 
     async def _require_tokenizer(self) -> None:
         """Fail if the server has no tokenizer. vLLM 0.23 would silently ignore stop strings."""

@@ -5,15 +5,21 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Self
 
 from rollwise.config import EngineConfig
-from rollwise.engines.vllm.client import Client
+from rollwise.engines.vllm.client import Client, ServerError
 from rollwise.engines.vllm.launch import EXTENSION, Launch
 from rollwise.engines.vllm.launcher import Launcher
 from rollwise.engines.vllm.replica import Replica
 from rollwise.errors import RollwiseError
 from rollwise.utils.log import log
+from rollwise.utils.retries import retry
 from rollwise.utils.tasks import gather
 
 Inspect = Callable[[Client], Awaitable[Replica]]  # checks that a server is what the run needs
+
+
+def _lost_its_port(error: ServerError) -> bool:
+    """vLLM picks a free port and binds it later, so a server that starts beside it can take it."""
+    return "address already in use" in str(error).lower()
 
 
 class Servers:
@@ -49,11 +55,18 @@ class Servers:
     ) -> Self:
         """Start a server for each of `launches`, and wait until all are up."""
 
-        async def start(number: int) -> Replica:
+        async def start_once(number: int) -> Replica:
             name = f"vLLM replica {number}"
             client = await launcher.start(name, launches[number], config.timeout)
-            await client.wait_until_up(config.start_timeout)
+            try:
+                await client.wait_until_up(config.start_timeout)
+            except ServerError:
+                await client.end_server()
+                raise
             return await inspect(client)
+
+        async def start(number: int) -> Replica:
+            return await retry(lambda: start_once(number), [0], ServerError, _lost_its_port)
 
         return cls(await gather(map(start, range(len(launches)))), start, config.restarts)
 

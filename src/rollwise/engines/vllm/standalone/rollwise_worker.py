@@ -7,24 +7,55 @@ This file needs only torch and vLLM, so it can be copied to wherever a server ru
 The learner imports the functions above `Extension` too, so that both ends run the same code.
 """
 
+import contextlib
 import hashlib
+import importlib.metadata
 import json
 import os
 import socket
 import traceback
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.cuda.nccl
 import torch.distributed as dist
 from torch import Tensor
 
-PROTOCOL = 1
+PROTOCOL = 2
 CHECKSUM_ROW_BYTES = 8192  # a bucket's size is a multiple of this
+NPU_CHECKSUM_ROWS = 4096  # are summed at a time
+STAMP_BYTES = 16  # a bucket starts with the weights' version, and its own number in their sync
 PLAIN_METHODS = {"NoneType", "UnquantizedLinearMethod", "UnquantizedEmbeddingMethod"}
 
 # A tensor's place in a bucket: name, dtype, shape, first byte, end byte.
 Entry = tuple[str, str, list[int], int, int]
+Software = dict[str, str]  # the versions of "torch", "cuda", "nccl" and "torch_npu", or ""
+
+
+def software() -> Software:
+    """Return the versions that decide whether two processes can exchange weights."""
+    nccl = torch.cuda.nccl.version()[:3] if dist.is_nccl_available() else ()
+    npu = [found.version for found in importlib.metadata.distributions(name="torch_npu")]
+    return {
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda or "",
+        "nccl": ".".join(map(str, nccl)),
+        "torch_npu": npu[0] if npu else "",
+    }
+
+
+def allocations(device: torch.device) -> int:
+    """Return how many tensors this process has made on a GPU or NPU. It grows with each step."""
+    if device.type == "cpu":
+        return 0
+    return torch.get_device_module(device).memory_stats(device).get("allocation.all.allocated", 0)
+
+
+def stamp(bucket: Tensor) -> Tensor:
+    """Return a view of the two integers at the start of `bucket`: its version and its number."""
+    return bucket[:STAMP_BYTES].view(torch.int64)
 
 
 def views(bucket: Tensor, entries: list[Entry]) -> list[tuple[str, Tensor]]:
@@ -36,23 +67,30 @@ def views(bucket: Tensor, entries: list[Entry]) -> list[tuple[str, Tensor]]:
 
 
 def checksum(bucket: Tensor, entries: list[Entry]) -> str:
-    """Return a checksum of a bucket and its entries that is the same on every device.
+    """Return a checksum of a bucket and its entries, on which devices of one kind agree.
 
     It changes if any one bit flips, if a block moves, or if a tensor is renamed.
     """
-    table = bucket.view(torch.int64).view(-1, CHECKSUM_ROW_BYTES // 8)
-    sums = torch.cat([table.sum(0), table.sum(1)]).cpu()
+    rows = bucket.view(-1, CHECKSUM_ROW_BYTES)
+    # CANN does not promise that a sum wraps around, so there it gets words that cannot overflow.
+    is_npu = bucket.device.type == "npu"
+    blocks = rows.view(torch.int32).split(NPU_CHECKSUM_ROWS) if is_npu else [rows.view(torch.int64)]
+    sums = torch.cat([block.long().sum(dim) for block in blocks for dim in (0, 1)]).cpu()
     return hashlib.sha256(sums.numpy().tobytes() + json.dumps(entries).encode()).hexdigest()
 
 
 def physical_device(device: torch.device) -> str:
     """Return a name for `device` that all processes agree on, whatever index each gives it."""
     if device.type == "cuda":
-        return str(torch.cuda.get_device_properties(device).uuid)
-    visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES") if device.type == "npu" else None
-    index = device.index or 0
+        # To NCCL, processes with different host ids are on different machines.
+        return f"{torch.cuda.get_device_properties(device).uuid}{os.environ.get('NCCL_HOSTID', '')}"
+    if device.type == "cpu":
+        return f"{socket.gethostname()}/cpu"
+    visible, index = os.environ.get("ASCEND_RT_VISIBLE_DEVICES"), device.index or 0
     chip = int(visible.split(",")[index]) if visible else index
-    return f"{socket.gethostname()}/{device.type}/{chip}"
+    # Containers number their chips anew. Only newer drivers have a UUID that tells those apart.
+    uuid = getattr(torch.get_device_module("npu").get_device_properties(index), "uuid", "")
+    return f"{socket.gethostname()}/npu/{chip}/{uuid}"
 
 
 def share(buffer: Tensor) -> list[Any]:
@@ -89,7 +127,10 @@ def join_store(directions: dict[str, Any]) -> Any:
 def join_group(
     store: Any, rank: int, size: int, device: torch.device, address: str, seconds: float
 ) -> Any:
-    """Join a new NCCL, HCCL or gloo process group, and leave the default group to vLLM."""
+    """Join a new NCCL, HCCL or gloo process group, and leave the default group to vLLM.
+
+    A broadcast in it that fails, or takes more than `seconds`, raises an error.
+    """
     store = dist.PrefixStore("group", store)
     if device.type == "cpu":
         backend: Any = dist.ProcessGroupGloo
@@ -106,7 +147,38 @@ def join_group(
         options.global_ranks_in_group = []
         options.group_id = f"rollwise-{store.compare_set('id', '', os.urandom(8).hex()).decode()}"
     options._timeout = timedelta(seconds=seconds)
-    return backend(store, rank, size, options)
+    with _blocking_waits():
+        return backend(store, rank, size, options)
+
+
+@contextlib.contextmanager
+def _blocking_waits() -> Iterator[None]:
+    """A group that is made in this block waits for its transfers, and raises their errors.
+
+    By default `wait` only orders streams, and after an error a watchdog ends the whole process.
+    """
+    names = ("TORCH_NCCL_BLOCKING_WAIT", "TORCH_HCCL_BLOCKING_WAIT", "HCCL_BLOCKING_WAIT")
+    before = {name: os.environ[name] for name in names if name in os.environ}
+    os.environ.update(dict.fromkeys(names, "1"))
+    try:
+        yield
+    finally:
+        for name in names:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def warm_up(group: Any, device: torch.device) -> None:
+    """Make the first broadcast of a new group. NCCL and HCCL connect its members only then."""
+    broadcast(group, torch.zeros(STAMP_BYTES, dtype=torch.uint8, device=device))
+
+
+def abort(group: Any, device: torch.device) -> None:
+    """Leave a group whose other members may be gone, and end any transfer that waits for them."""
+    if device.type == "npu":  # where `abort` reaches only the empty method of the base class
+        group.abort_hccl_comm("the weight sync has ended")
+    else:
+        group.abort()
 
 
 def broadcast(group: Any, bucket: Tensor) -> None:
@@ -126,10 +198,11 @@ class Extension:
         try:
             if request.get("protocol") != PROTOCOL:
                 raise RuntimeError(f"the server has another version of {__name__}.py")
+            if request["do"] == "describe":  # which needs no session, and disturbs none
+                return _describe(next(self.get_model().parameters()).device)
             if request["do"] == "hello":
-                if earlier := getattr(self, "_rollwise_session", None):
-                    earlier.close()
-                self._rollwise_session = _Session(self, request)
+                earlier = getattr(self, "_rollwise_session", None)
+                self._rollwise_session = _Session(self, request, earlier)
             session = getattr(self, "_rollwise_session", None)
             if session is None or session.run != request["run"]:
                 raise RuntimeError("the server has restarted, or another run has taken it over")
@@ -139,6 +212,14 @@ class Extension:
         return {}
 
 
+def _describe(device: torch.device) -> dict[str, Any]:
+    return {
+        "device": physical_device(device),
+        "software": software(),
+        "allocations": allocations(device),
+    }
+
+
 class _Session:
     """The state that one vLLM worker keeps for one run.
 
@@ -146,7 +227,9 @@ class _Session:
     replies come back over HTTP.
     """
 
-    def __init__(self, worker: Any, request: dict[str, Any]) -> None:
+    def __init__(self, worker: Any, request: dict[str, Any], earlier: "_Session | None") -> None:
+        if earlier:
+            earlier.close()
         self.run, self._seconds = request["run"], request["seconds"]
         self._config, self._model = worker.vllm_config, worker.get_model()
         self._device = next(self._model.parameters()).device
@@ -155,11 +238,15 @@ class _Session:
         self._name = f"{request['replica']}.{place}"
         self._learner = request["host"]
         self._store = join_store(request)
-        self._parameters = dict(self._model.named_parameters())
+        # After a sleep on Ascend, only the earlier session still knows the original parameters.
+        self.originals: dict[str, Any] = (
+            earlier.originals if earlier else dict(self._model.named_parameters())
+        )
         self._shared: Tensor | None = None
         self._group: Any = None
         self._in_place = self._loads_in_place()
         self._loaded: set[str] = set()
+        self._stamps: list[list[int]] = []  # of the buckets of this sync
 
     def serve(self, request: dict[str, Any]) -> None:
         try:
@@ -171,11 +258,11 @@ class _Session:
 
     def close(self) -> None:
         if self._group:
-            self._group.abort()  # its other members may be gone
+            abort(self._group, self._device)
         self._group = self._shared = None
 
     def _hello(self, request: dict[str, Any]) -> dict[str, Any]:
-        return {"device": physical_device(self._device)}
+        return _describe(self._device)
 
     def _connect(self, request: dict[str, Any]) -> dict[str, Any]:
         if self._name in request["handles"]:
@@ -184,6 +271,12 @@ class _Session:
             rank, size = request["group"].index(self._name) + 1, len(request["group"]) + 1
             address = address_towards(self._learner)
             self._group = join_group(self._store, rank, size, self._device, address, self._seconds)
+            warm_up(self._group, self._device)
+        return {}
+
+    def _release(self, request: dict[str, Any]) -> dict[str, Any]:
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).empty_cache()
         return {}
 
     def _load(self, request: dict[str, Any]) -> dict[str, Any]:
@@ -199,7 +292,7 @@ class _Session:
             bucket = bucket if self._in_place else bucket.clone()
         with set_current_vllm_config(self._config):
             if request["first"]:
-                self._loaded = set()
+                self._loaded, self._stamps = set(), []
                 if not self._in_place:
                     self._begin_reload()
             loaded = self._model.load_weights(views(bucket, request["entries"]))
@@ -210,8 +303,9 @@ class _Session:
                 self._finish_reload()
         # Reading the checksum also waits for the device to finish the copies.
         answer: dict[str, Any] = {"checksum": checksum(bucket, request["entries"])}
+        self._stamps.append(stamp(bucket).tolist())
         if request["last"]:
-            answer |= {"version": request["version"], "missing": self._missing()[:20]}
+            answer |= {"stamps": self._stamps, "missing": self._missing()[:20]}
         return answer
 
     def _missing(self) -> list[str]:
@@ -236,7 +330,8 @@ class _Session:
 
     def _begin_reload(self) -> None:
         if self._device.type == "npu":
-            restore_parameters(self._model, self._parameters)
+            restore_parameters(self._model, self.originals)
+            restore_expert_loaders(self._model)
         reload = _reload_module()
         getattr(reload, "start_reload", reload.initialize_layerwise_reload)(self._model)
 
@@ -257,6 +352,18 @@ def restore_parameters(model: torch.nn.Module, originals: dict[str, Any]) -> Non
         if name in originals and parameter is not originals[name]:
             module, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(module), attribute, originals[name])
+
+
+def restore_expert_loaders(model: torch.nn.Module) -> None:
+    """Give expert weights the loader of their layer, which vllm-ascend drops as it lays them out.
+
+    With expert parallelism, a layer is complete once this worker's own experts are in. If a later
+    bucket has the other experts, vLLM asks the finished weights for their loader, which skips them.
+    """
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if name in ("w13_weight", "w2_weight") and not hasattr(parameter, "weight_loader"):
+                parameter.weight_loader = module.weight_loader  # type: ignore[attr-defined]
 
 
 def _reload_module() -> Any:
