@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import functools
+import itertools
 import json
 import math
 from pathlib import Path
@@ -20,6 +21,7 @@ import own_optimizers
 import tiny
 from rollwise.checkpoints.reading import newest_checkpoint
 from rollwise.distributed.worker import Worker, WorkerSpec
+from rollwise.learner.learner import GaveUpError
 from rollwise.learner.mesh import SINGLE_RANK, Mesh
 from rollwise.learner.micro_batches import MicroBatch
 from rollwise.learner.sharding import local, whole
@@ -31,6 +33,7 @@ SHAPES = [(9, [4, 13, 2]), (3, [3, 7]), (20, [30]), (5, [1, 1])]
 FORKED = [forked.EVERY_KIND[3]] * 2  # of two ranks, one gets both episodes' sub-agents
 SMALL_BATCHES = {"trainer.micro_batch_tokens": 24, "optim.lr": 1e-3}
 NO_ENGINE = {"engine.kind": "vllm"}  # a worker then holds only its learner
+PLAIN = {"trainer.fast_path": False}
 TEACHER = {"teacher.model": "teacher", "teacher.top_k": 5}
 SELF_TAUGHT = {
     "data.teacher_column": "source",
@@ -45,17 +48,20 @@ CASES = {
     "an empty share": ("qwen3", {}, [(4, [6])]),
     "experts": ("qwen3_moe", {}, SHAPES),
     "gated delta": ("qwen3_next", {}, SHAPES),
-    "plain path": ("qwen3_next", {"trainer.fast_path": False}, SHAPES),
+    "plain path": ("qwen3_next", PLAIN, SHAPES),
     "exact": ("qwen3", TEACHER, SHAPES),
     "topk": ("qwen3", TEACHER | {"teacher.mode": "topk"}, SHAPES),
     "sampled": ("qwen3", TEACHER | {"teacher.mode": "sampled"}, SHAPES),
     "lora and reference": ("qwen3", {"lora.rank": 3, "reference.weight": 0.5}, SHAPES),
+    "experts, a teacher and a reference": ("qwen3_moe", TEACHER | {"reference.weight": 1}, SHAPES),
+    "a reference on the plain path": ("llama", PLAIN | {"reference.weight": 1}, SHAPES),
     "its own teachers": ("qwen3", SELF_TAUGHT, SHAPES),
     "its own teachers, with lora": ("qwen3", SELF_TAUGHT | {"lora.rank": 3}, SHAPES),
     "its own teachers, one busy rank": ("qwen3", SELF_TAUGHT | {"lora.rank": 3}, [(4, [6])]),
     "sample average": ("qwen3", {"algorithm.preset": "grpo"}, SHAPES),
     "forked episodes": ("qwen3", TEACHER, FORKED),
 }
+ERNIE = {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32}
 AVERAGES = ["token", "sample", "constant"]
 OPTIMIZERS = ["momentum", "groups", "numbers"]  # torch cannot run its Adafactor on shards
 SEVERAL_UPDATES = {"algorithm.preset": "gspo", "algorithm.minibatches": 2, "algorithm.passes": 2}
@@ -230,6 +236,31 @@ def rounded_after_a_nudge(home, mesh, settings):
     return gathered(rank.learner.weights()), rank.learner.policy.logprobs(range(7, 30))
 
 
+def with_float32_routers(home, mesh):
+    """The routers' weights as a forward pass in bfloat16 sees them, and their gradients."""
+    rank = Rank(home, mesh, "float32 routers", {"trainer.dtype": "bfloat16"})
+    router, seen = rank.learner.policy.model.model.layers[1].mlp.gate, []
+    router.register_forward_pre_hook(lambda module, _: seen.append(module.weight.detach().clone()))
+    rank.backward(rank.groups())
+    return seen[-1], whole(rank.learner.optimizer.gradients()["model.layers.1.mlp.gate.weight"])
+
+
+def gradient_after_giving_up(home, mesh):
+    rank, calls = Rank(home, mesh), itertools.count()
+    batch = rank.new_step().batches_to_train(rank.groups([(2, [22] * 8)]))[mesh.rank]
+    with pytest.raises(GaveUpError):
+        rank.learner.forward_backward(batch, should_stop=lambda: next(calls) == 1)
+    rank.backward(rank.groups())
+    return gathered(rank.learner.optimizer.gradients())
+
+
+def share_of_the_references_layers(home, mesh):
+    rank = Rank(home, mesh, settings={"reference.weight": 1})
+    rank.step()
+    weights = list(rank.learner.teachers["reference"].policy.model.model.layers.parameters())
+    return sum(local(weight).numel() for weight in weights) / sum(w.numel() for w in weights)
+
+
 def work(home, mesh):
     results = {name: gradients(home, mesh, *case) for name, case in CASES.items()}
     results["bfloat16"] = gradients(home, mesh, "qwen3", {"trainer.dtype": "bfloat16"}, SHAPES)
@@ -242,6 +273,9 @@ def work(home, mesh):
         results["calls", average] = gradients_of_one_call_and_of_three(home, mesh, average)
     for optimizer in OPTIMIZERS:
         results["optimizer", optimizer] = unbroken_and_resumed(home, mesh, optimizer)
+    results["routers"] = with_float32_routers(home, mesh)
+    results["gave up"] = gradient_after_giving_up(home, mesh)
+    results["reference"] = share_of_the_references_layers(home, mesh)
     results["nan"] = with_a_nan_on_the_last_rank(home, mesh)
     results["memory"] = largest_share_in_float32(home, mesh)
     return results
@@ -264,6 +298,7 @@ def home(tmp_path_factory):
     for architecture in {architecture for architecture, *_ in CASES.values()}:
         tiny.save(home / architecture, architecture, vocab_size=97)  # which no rank count divides
     tiny.save(home / "teacher", seed=7)
+    tiny.save(home / "float32 routers", "ernie4_5_moe", **ERNIE)
     tiny.save(home / "deep", num_hidden_layers=16)
     tiny.model(num_hidden_layers=16).bfloat16().save_pretrained(home / "deep")
     return home
@@ -312,6 +347,21 @@ def test_in_bfloat16_sharding_adds_no_noise(one, many):
 
 def test_weights_are_rounded_alike_on_any_number_of_ranks(one, many):
     torch.testing.assert_close(many["rounded"], one["rounded"], rtol=0, atol=0)
+
+
+def test_a_router_that_the_model_keeps_in_float32_is_not_rounded(one, many):
+    (expected, their_gradient), (actual, gradient) = one["routers"], many["routers"]
+    assert actual.dtype == torch.float32
+    assert torch.equal(actual, expected)
+    assert (gradient - their_gradient).norm() < 0.1 * their_gradient.norm()
+
+
+def test_a_pass_that_was_given_up_leaves_nothing_in_the_next_gradient(one, many):
+    assert naive.relative_error(many["gave up"], one["reward"][0]) < 1e-4
+
+
+def test_the_reference_is_sharded(many):
+    assert many["reference"] == 0.5
 
 
 def test_several_updates_agree(one, many):

@@ -16,6 +16,7 @@ import naive
 import tiny
 from rollwise.device.accelerator import Accelerator
 from rollwise.errors import RollwiseError
+from rollwise.learner.mesh import Mesh
 from rollwise.learner.sharding import shard
 from rollwise.model.packing import InputEmbeddings, Pack, Tree
 from rollwise.model.policy import Policy
@@ -213,7 +214,7 @@ def test_a_sharded_policy_takes_deep_trees_and_embeddings(tmp_path):
         tree = Tree([], [tree])
     dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
-        shard(policy, init_device_mesh("cpu", (1,)), CPU)
+        shard(policy, Mesh(device_mesh=init_device_mesh("cpu", (1,))), CPU)
         assert_as_transformers(model, policy, [tree])
     finally:
         dist.destroy_process_group()

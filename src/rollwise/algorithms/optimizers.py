@@ -11,6 +11,8 @@ from rollwise.config import OptimConfig
 from rollwise.errors import RollwiseError
 from rollwise.utils import user_code
 
+UNFUSED_GROUP = 32  # tensors
+
 
 def make_optimizer(
     config: OptimConfig, weights: Mapping[str, Tensor], fused: bool = False
@@ -62,8 +64,11 @@ def _keywords(config: OptimConfig, factory: Callable[..., Any]) -> dict[str, Any
 
 
 def _adamw(config: OptimConfig, weights: list[Tensor], fused: bool) -> torch.optim.Optimizer:
+    groups = [weights]
+    if weights and not fused:  # such a step makes a temporary copy of a whole group
+        groups = [weights[i : i + UNFUSED_GROUP] for i in range(0, len(weights), UNFUSED_GROUP)]
     adamw = torch.optim.AdamW(
-        [{"params": weights}],
+        [{"params": group} for group in groups],
         lr=config.lr,
         betas=config.betas,
         weight_decay=config.weight_decay,

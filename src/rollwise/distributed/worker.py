@@ -29,17 +29,16 @@ from rollwise.errors import RollwiseError
 from rollwise.learner.batch import Batch
 from rollwise.learner.learner import GaveUpError, Learner
 from rollwise.learner.mesh import Mesh
+from rollwise.learner.probing import probe_together
 from rollwise.learner.saving import Saver
 from rollwise.learner.sharding import local, whole
 from rollwise.learner.totals import Totals
 from rollwise.model.export import CheckpointNames, save_model, with_untrained, write_weights
-from rollwise.model.layers import in_float32
 from rollwise.model.loading import ModelFiles, load_for_training
 from rollwise.model.lora import Adapters
 from rollwise.model.policy import Policy
 from rollwise.model.precision import load_rounded
-from rollwise.model.routing import check_replay
-from rollwise.model.support import ModelSupport, probe_support
+from rollwise.model.support import ModelSupport
 from rollwise.records import Sample, SamplingParams
 from rollwise.teachers.local import load_teachers
 from rollwise.utils.files import atomic_folder
@@ -101,7 +100,9 @@ class Worker:
 
         adapters = Adapters(model, config.lora, config.seed, files.adapter) if config.lora else None
         policy = Policy(model, support, accelerator, config.trainer.router_replay)
-        teachers = load_teachers(config, files, spec.teacher_files, policy, adapters, accelerator)
+        teachers = load_teachers(
+            config, files, spec.teacher_files, policy, adapters, accelerator, mesh
+        )
         self.learner = Learner(
             policy,
             adapters,
@@ -316,19 +317,18 @@ class Worker:
     def _load_model(self, trains: bool) -> Any:
         device, dtype = self._accelerator.device, self._accelerator.dtype
         sharded = self._mesh.device_mesh is not None
+        # The embedded engine starts from a copy of the whole model.
+        rows = self._mesh.own_rows if sharded and self._config.engine.kind != "embedded" else None
         if trains:
-            return load_for_training(self._files, self._config.lora, device, dtype, sharded)
-        return load_rounded(self._files, torch.device("cpu") if sharded else device, dtype)
+            return load_for_training(self._files, self._config.lora, device, dtype, sharded, rows)
+        return load_rounded(self._files, torch.device("cpu") if sharded else device, dtype, rows)
 
     def _probe(self, model: Any) -> ModelSupport:
-        """The first rank finds out whether the fast path suits the model, and tells the others."""
+        """Find out whether the fast path suits the model."""
         trainer = self._config.trainer
-        with in_float32(model):
-            probed = probe_support(model, trainer.fast_path) if self._mesh.rank == 0 else None
-            if trainer.router_replay:
-                check_replay(model)
-        support = self._mesh.gather(probed)[0]
-        assert support
+        support = probe_together(
+            model, self._mesh, self._accelerator, trainer.fast_path, trainer.router_replay
+        )
         if not support.fast:
             log.info(f"This model takes the plain, slower path: {support.reason}.")
         return support

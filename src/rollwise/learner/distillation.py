@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from rollwise.algorithms import divergences
 from rollwise.config import TeacherConfig
@@ -37,6 +38,11 @@ class Teacher:
         assert self.policy
         with self.context():
             return self.policy(trees)
+
+    def join_other_ranks(self) -> None:
+        """Take part in a sharded teacher's all-gathers, while only other ranks have work for it."""
+        if isinstance(self.policy, FSDPModule):
+            self.features(MicroBatch.filler().trees)
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from rollwise.model.policy import Policy
 
 T = TypeVar("T")
 ShouldStop = Callable[[], bool]
+Rounds = Iterator[tuple[MicroBatch, bool]]  # each micro-batch, and whether it is the last
 
 
 class GaveUpError(Exception):
@@ -64,7 +65,7 @@ class Learner:
         self._longest, self._uses_top_k = longest, uses_top_k
         self._loss = policy_loss(algorithm, teachers)
         if mesh.device_mesh:
-            shard(policy, mesh.device_mesh, accelerator)
+            shard(policy, mesh, accelerator)
         self.optimizer = Optimizer(policy.model, optim, accelerator)
         self.plan: MemoryPlan | None = None  # made at first use, once the engine has its memory
         self._in_gradient: list[Batch] = []  # since the last update
@@ -118,11 +119,13 @@ class Learner:
         micro_batches = plan.micro_batches(batch.examples)
         log_ratios = self._sequence_log_ratios(micro_batches, plan, should_stop)
         tallies = []
-        for micro_batch in self._in_step(micro_batches, should_stop):
+        rounds = self._in_step(micro_batches, should_stop)
+        if self._mesh.has_copies and not batch.earlier_share:
+            rounds = self._summing_copies_once(rounds)
+        for micro_batch, _ in rounds:
             self.policy.recompute_activations(plan.recomputes(micro_batch))
-            self._join_other_ranks_teachers(micro_batch)
             known = log_ratios if self._lacks_ratios(micro_batch) else None
-            objective = self._objective(micro_batch, self.teachers, known)
+            objective = self._objective(micro_batch, self._teachers_in_use(micro_batch), known)
             preview = objective.preview if objective.needs_preview else None
             self.policy(micro_batch.trees, objective, plan.chunk_rows, preview).backward()
             tallies.append(objective.tally)
@@ -137,7 +140,7 @@ class Learner:
         self, micro_batches: Sequence[MicroBatch], plan: MemoryPlan, should_stop: ShouldStop
     ) -> list[TokenValues]:
         scored = []
-        for micro_batch in self._in_step(micro_batches, should_stop):
+        for micro_batch, _ in self._in_step(micro_batches, should_stop):
             objective = self._objective(micro_batch, teachers={})
             self.policy(micro_batch.trees, objective.preview, plan.chunk_rows)
             scored.append((objective.tally, objective.logprobs))
@@ -179,24 +182,41 @@ class Learner:
         algorithm, accelerator = self._algorithm, self._accelerator
         return Objective(batch, algorithm, self._loss, accelerator, teachers, log_ratios)
 
-    def _join_other_ranks_teachers(self, batch: MicroBatch) -> None:
-        """A teacher that is the sharded policy itself needs every rank for its all-gathers."""
-        for name, teacher in self.teachers.items():
-            is_sharded = self._mesh.device_mesh and teacher.policy is self.policy
-            if is_sharded and name not in batch.teachers:
-                teacher.features(MicroBatch.filler().trees)
+    def _teachers_in_use(self, batch: MicroBatch) -> dict[str, Teacher]:
+        """Return the teachers that any rank needs for its present micro-batch."""
+        if not self.teachers:
+            return {}
+        needed = set(itertools.chain.from_iterable(self._mesh.gather(batch.teachers)))
+        return {name: teacher for name, teacher in self.teachers.items() if name in needed}
 
-    def _in_step(self, own: Sequence[MicroBatch], should_stop: ShouldStop) -> Iterator[MicroBatch]:
+    def _in_step(self, own: Sequence[MicroBatch], should_stop: ShouldStop) -> Rounds:
         """Yield as many micro-batches on every rank, since each is a round of collectives."""
         count = max(self._mesh.gather(len(own)))
         fillers = (MicroBatch.filler() for _ in range(count - len(own)))
         for number, micro_batch in enumerate(itertools.chain(own, fillers), 1):
             if any(self._mesh.gather(should_stop())):
                 raise GaveUpError
-            if self._mesh.device_mesh:
-                sharded: Any = self.policy
-                sharded.set_requires_all_reduce(number == count)  # between replicas, once is enough
-            yield micro_batch
+            yield micro_batch, number == count
+
+    def _summing_copies_once(self, rounds: Rounds) -> Rounds:
+        """Put off the all-reduce between the model's copies until the last micro-batch.
+
+        FSDP meanwhile sums in a buffer as large as the gradient, and takes that gradient's memory
+        for it. So the gradient must be 0 at the start.
+        """
+        sharded: Any = self.policy
+        self.optimizer.release_gradient()
+        try:
+            for micro_batch, is_last in rounds:
+                sharded.set_requires_all_reduce(is_last)
+                yield micro_batch, is_last
+        except GaveUpError:
+            # Only an all-reduce empties FSDP's buffer, which would else join the next gradient.
+            sharded.set_requires_all_reduce(True)
+            yield MicroBatch.filler(), True
+            self.optimizer.allocate_gradient()
+            raise
+        self.optimizer.allocate_gradient()
 
     def _within_memory(
         self, compute: Callable[[MemoryPlan, bool], T], batches: Sequence[Batch]

@@ -9,11 +9,13 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from rollwise.config import TrainerConfig
 from rollwise.device.accelerator import Accelerator
 from rollwise.learner.batch import Example
+from rollwise.learner.budget import ModelSizes, PassBytes
 from rollwise.learner.micro_batches import Allowance, MicroBatch, micro_batches
 from rollwise.model.packing import Tree
 from rollwise.model.padded import batches_of_similar_lengths
@@ -99,8 +101,7 @@ def plan_memory(
     vocabulary, hidden = embedding.shape
     layers = policy.model.config.get_text_config().num_hidden_layers
     per_token = _activation_bytes(policy, accelerator.efficient_tokens // 4, longest, accelerator)
-    head_gradients = 10 * embedding.numel() if embedding.requires_grad else 0  # bytes
-    room = max(0.0, accelerator.free_memory() * USABLE - head_gradients)
+    room = max(0.0, accelerator.free_memory() * USABLE - _pass_bytes(policy, accelerator))
 
     per_logit = 6 if accelerator.compiles and not wide else 48  # bytes
     most_logits = 2**24 if accelerator.is_cpu else 2**30
@@ -130,6 +131,15 @@ def plan_memory(
         return dataclasses.replace(plan, most_tokens=min(MOST_TOKENS, max(sizes)))
     most_tokens = min(MOST_TOKENS, _round(room / (recomputed + unchunked_logits)))
     return dataclasses.replace(plan, most_tokens=most_tokens, recompute_above=max(longest, *sizes))
+
+
+def _pass_bytes(policy: Policy, accelerator: Accelerator) -> int:
+    """Return the memory that a pass of any size takes for whole weights and their gradients."""
+    embedding = policy.model.get_input_embeddings().weight
+    if not isinstance(policy, FSDPModule):
+        return 10 * embedding.numel() if embedding.requires_grad else 0
+    sizes = ModelSizes.of(policy.model)
+    return PassBytes.of(sizes, accelerator.dtype, embedding.requires_grad, sharded=True).most
 
 
 def _batches_sequences(policy: Policy) -> bool:

@@ -1,9 +1,11 @@
 """The ranks that train one model, as each of them sees the others."""
 
+import math
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
@@ -39,11 +41,28 @@ class Mesh:
         if shard_size == size:
             device_mesh = init_device_mesh(kind, (size,))
         else:
-            shape = (size // shard_size, shard_size)
-            device_mesh = init_device_mesh(kind, shape, mesh_dim_names=("replicate", "shard"))
+            # `init_device_mesh` would give these groups torch's default timeout.
+            ranks = torch.arange(size).view(-1, shard_size)
+            groups = [
+                dist.new_subgroups_by_enumeration(members.tolist(), timeout)[0]
+                for members in (ranks.T, ranks)
+            ]
+            names = ("replicate", "shard")
+            device_mesh = DeviceMesh.from_group(groups, kind, ranks, mesh_dim_names=names)
         notes = dist.new_group(backend="gloo", timeout=timeout)
         saves = dist.new_group(backend="gloo", timeout=timeout)
         return cls(rank, size, device_mesh, notes, saves)
+
+    @property
+    def has_copies(self) -> bool:
+        """Whether there are several sharded copies of the model, whose gradients are summed."""
+        return self.device_mesh is not None and self.device_mesh.ndim > 1
+
+    def own_rows(self, count: int) -> slice:
+        """Return which of a parameter's `count` rows FSDP gives to this rank."""
+        shard_size = self.device_mesh.shape[-1] if self.device_mesh else 1
+        length, place = math.ceil(count / shard_size), self.rank % shard_size
+        return slice(place * length, (place + 1) * length)
 
     def gather(self, value: T, group: Any = None) -> list[T]:
         """Return every rank's `value`, in order. All ranks must call this."""

@@ -90,8 +90,13 @@ class Objective:
         sampling = batch.examples[0].sampling
         self._temperature = sampling.temperature
         self._top_k_top_p = TopKTopP(sampling.top_k, sampling.top_p, accelerator.has_kernels)
-        taught_by = [teachers[name] for name in batch.teachers if name in teachers]
-        self._terms = [KlTerm(teacher, batch, mask, accelerator) for teacher in taught_by]
+        terms = {}
+        for name, teacher in teachers.items():  # in the same order on every rank
+            if name in batch.teachers:
+                terms[name] = KlTerm(teacher, batch, mask, accelerator)
+            else:
+                teacher.join_other_ranks()
+        self._terms = [terms[name] for name in batch.teachers if name in terms]
 
         # GSPO's ratio is over a whole sequence, so it is known only once all chunks are scored.
         self.needs_preview = has_sequence_ratios(batch, algorithm) and not sequence_log_ratios

@@ -87,6 +87,17 @@ class Optimizer:
         """Set the summed gradient to 0, and keep its memory."""
         self._inner.zero_grad(set_to_none=False)
 
+    def release_gradient(self) -> None:
+        """Discard the summed gradient and free its memory, until `allocate_gradient`."""
+        for master in self._masters.values():
+            master.grad = None
+
+    def allocate_gradient(self) -> None:
+        """Give a gradient of 0 to each master weight that has none."""
+        for master in self._masters.values():
+            if master.grad is None:
+                master.grad = torch.zeros_like(master)
+
     @torch.no_grad()
     def refresh_model(self) -> None:
         """Round the master weights into the model."""

@@ -71,6 +71,29 @@ def in_float32(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def with_borrowed_weights(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Run a model that is on the host in float32 on `device`, as a probe of its code.
+
+    Layers of one kind all use the weights of the first, so that few of a large model's are read.
+    """
+    stored = {tensor: tensor.data for tensor in (*model.parameters(), *model.buffers())}
+    lenders: dict[object, nn.Parameter] = {}
+    lender_of = {}
+    for layer in decoder_layers(model):
+        for name, parameter in layer.named_parameters():
+            lender_of[parameter] = lenders.setdefault((name, parameter.shape), parameter)
+    try:
+        for buffer in model.buffers():
+            buffer.data = buffer.data.to(device)
+        for parameter in model.parameters():  # a lender comes before its borrowers
+            parameter.data = lender_of.get(parameter, parameter).data.to(device).float()
+        yield
+    finally:
+        for tensor, data in stored.items():
+            tensor.data = data
+
+
 def install_runners(model: nn.Module, accelerator: Accelerator) -> list[LayerRunner]:
     """Replace each decoder layer's `forward` with a `LayerRunner`, and return the runners."""
     layers = decoder_layers(model)

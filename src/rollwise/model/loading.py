@@ -20,6 +20,7 @@ from rollwise.device import internals
 from rollwise.errors import RollwiseError
 from rollwise.model import embeddings, wrappers
 from rollwise.model.hub import file_of, loading
+from rollwise.model.own_experts import OwnRows, load_own_experts
 from rollwise.model.precision import cast_parameters, load_rounded
 from rollwise.model.saved_adapter import SavedAdapter
 from rollwise.model.sources import ModelSource, resolve
@@ -140,12 +141,21 @@ class ModelFiles:
         head_dim = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
         return 2 * self.config.num_hidden_layers * kv_heads * head_dim * dtype.itemsize
 
-    def load_model(self, device: torch.device, dtype: torch.dtype | str = torch.float32) -> Any:
+    def load_model(
+        self,
+        device: torch.device,
+        dtype: torch.dtype | str = torch.float32,
+        own_rows: OwnRows | None = None,
+    ) -> Any:
         """Load the model as it starts, with any adapter merged, and with dropout off.
 
         With `dtype="auto"` nothing is rounded. The weights of a checkpoint, and those with an
-        adapter merged into them, are then in float32.
+        adapter merged into them, are then in float32. With `own_rows`, the model is about to be
+        sharded, and the experts of the other ranks may be left at 0.
         """
+        is_quantized = bool(getattr(self.config, "quantization_config", None))
+        if self.is_plain and own_rows and not is_quantized:
+            return load_own_experts(lambda: self._load_base(dtype), own_rows).to(device).eval()
         if self.is_plain:
             return self._load_base(dtype).to(device).eval()
         model = self._load_base(torch.float32)
@@ -202,16 +212,18 @@ def load_for_training(
     device: torch.device,
     dtype: torch.dtype,
     sharded: bool,
+    own_rows: OwnRows | None = None,
 ) -> Any:
     """Load the model for the learner, without the adapter that goes on training under `lora`.
 
     `dtype` is the compute precision. A model that will be sharded stays on the host until then.
+    `own_rows` is as in `ModelFiles.load_model`.
     """
     host = torch.device("cpu")
     if lora:
-        return load_rounded(files.without_adapter(), host if sharded else device, dtype)
+        return load_rounded(files.without_adapter(), host if sharded else device, dtype, own_rows)
     if sharded:
-        return files.load_model(host, "auto")
+        return files.load_model(host, "auto", own_rows)
     return files.load_model(device, torch.float32)
 
 

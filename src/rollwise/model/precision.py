@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from rollwise.device import internals
+from rollwise.model.own_experts import OwnRows
 
 CHUNK = 2**26  # weights that are rounded at a time, each with 5 bytes of scratch memory
 
@@ -66,9 +67,15 @@ def cast_parameters(model: Any, dtype: torch.dtype) -> dict[str, Tensor]:
     return originals
 
 
-def load_rounded(files: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """Load a model that will not be trained, rounded just as the learner would round it."""
-    model = files.load_model(torch.device("cpu"), dtype if dtype == torch.float32 else "auto")
+def load_rounded(
+    files: Any, device: torch.device, dtype: torch.dtype, own_rows: OwnRows | None = None
+) -> Any:
+    """Load a model that will not be trained, rounded just as the learner would round it.
+
+    `own_rows` is as in `ModelFiles.load_model`.
+    """
+    precision = dtype if dtype == torch.float32 else "auto"
+    model = files.load_model(torch.device("cpu"), precision, own_rows)
     cast_parameters(model, dtype)
     return model.to(device).requires_grad_(False)
 
