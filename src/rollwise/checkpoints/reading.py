@@ -7,6 +7,7 @@ import concurrent.futures
 import itertools
 import warnings
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from rollwise.checkpoints import manifests
 from rollwise.checkpoints.record import Record
-from rollwise.errors import RollwiseError
+from rollwise.errors import DamagedCheckpointError, RollwiseError
 from rollwise.utils import files
 from rollwise.utils.log import log
 
@@ -28,7 +29,7 @@ _WEIGHTS = "model."  # begins the names of the weights, as "optim." does those o
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint whose checksums were verified, and what its manifest says."""
+    """A checkpoint, and what its manifest says."""
 
     folder: Path
     step: int
@@ -36,6 +37,20 @@ class Checkpoint:
     bad_steps: int = 0  # consecutive steps, up to this one, whose gradient was not finite
     position: dict[str, int] = field(default_factory=dict)  # how far the run is in its data
     dtype: str | None = None  # the precision that the run computed in, if it was recorded
+    unverified: dict[str, int] = field(default_factory=dict)  # checksums left to the ranks, by file
+
+    def damage_in_share(self, rank: int, ranks: int) -> str | None:
+        """Verify one rank's share of the unverified files, and return what is wrong with them.
+
+        Files are named by the rank that wrote them, so a rank gets mostly those that it will load.
+        """
+        names = sorted(self.unverified)
+        share = names[len(names) * rank // ranks : len(names) * (rank + 1) // ranks]
+        try:
+            _verify(self.folder, {name: self.unverified[name] for name in share})
+        except (OSError, ValueError) as fault:
+            return f"{self.folder} is damaged: {fault}"
+        return None
 
     def load_into(self, state: dict[str, Tensor]) -> None:
         """Fill the tensors of `state` in place. A sharded tensor reads only its own shard."""
@@ -64,16 +79,17 @@ class Checkpoint:
         self.load_into({_WEIGHTS + name: weight for name, weight in weights.items()})
 
 
-class DamagedCheckpointError(RollwiseError):
-    """A checkpoint's files are missing, cut short or altered."""
+def open_checkpoint(folder: Path, ranks: int = 1) -> Checkpoint:
+    """Verify the checksums of the checkpoint in `folder`, which may have any name.
 
-
-def open_checkpoint(folder: Path) -> Checkpoint:
-    """Verify the checksums of the checkpoint in `folder`, which may have any name."""
+    If several `ranks` are to load it, that is left to them, since they read much faster together.
+    """
     if not folder.is_dir():
         raise DamagedCheckpointError(f"there is no checkpoint at {folder}: no such folder")
     try:
-        manifest = _verified_manifest(folder)
+        manifest = _manifest_with_all_files(folder)
+        if ranks == 1:
+            _verify(folder, manifest["crc32"])
         return Checkpoint(
             folder,
             step=manifest["step"],
@@ -81,20 +97,27 @@ def open_checkpoint(folder: Path) -> Checkpoint:
             bad_steps=manifest.get("bad_steps", 0),
             position=manifest.get("position", {}),
             dtype=manifest.get("dtype"),
+            unverified={} if ranks == 1 else manifest["crc32"],
         )
     except (OSError, ValueError, KeyError, TypeError) as fault:
         raise DamagedCheckpointError(f"{folder} is damaged: {fault}") from None
 
 
-def newest_checkpoint(folder: Path) -> Checkpoint | None:
+def newest_checkpoint(
+    folder: Path, ranks: int = 1, damaged: Mapping[Path, str] | None = None
+) -> Checkpoint | None:
     """Return the newest whole checkpoint in `folder`, or None if it has no checkpoint at all.
 
-    A warning names each damaged one that is passed over. Nothing on disk changes.
+    A warning names each damaged one that is passed over. Nothing on disk changes. `ranks` is as in
+    `open_checkpoint`, and `damaged` has what the ranks have found wrong so far, by checkpoint.
     """
     faults = []
     for step, path in reversed(manifests.existing(folder)):
+        if damaged and path in damaged:
+            faults.append(damaged[path])
+            continue
         try:
-            found = open_checkpoint(path)
+            found = open_checkpoint(path, ranks)
         except DamagedCheckpointError as fault:
             faults.append(str(fault))
             continue
@@ -109,14 +132,19 @@ def newest_checkpoint(folder: Path) -> Checkpoint | None:
 class Checkpoints:
     """The `checkpoints/` folder of the run that this process trains."""
 
-    def __init__(self, folder: Path) -> None:
-        """Delete what a crash left half written or half removed in `folder`."""
-        self._folder = folder
+    def __init__(
+        self, folder: Path, ranks: int = 1, damaged: Mapping[Path, str] | None = None
+    ) -> None:
+        """Delete what a crash left half written or half removed in `folder`.
+
+        The other arguments are those of `newest_checkpoint`.
+        """
+        self._folder, self._ranks, self._damaged = folder, ranks, damaged
         files.remove_leftovers(folder, "step-*")
 
     def latest(self) -> Checkpoint | None:
         """Return the newest whole checkpoint, or None if there is no checkpoint at all."""
-        return newest_checkpoint(self._folder)
+        return newest_checkpoint(self._folder, self._ranks, self._damaged)
 
     def set_aside_after(self, step: int) -> None:
         """Rename the damaged checkpoints that a resumed run has passed over."""
@@ -126,17 +154,22 @@ class Checkpoints:
                 folder.rename(next(name for name in names if not name.exists()))
 
 
-def _verified_manifest(folder: Path) -> dict[str, Any]:
+def _manifest_with_all_files(folder: Path) -> dict[str, Any]:
     manifest = manifests.read(folder)
     expected = manifest["crc32"]
     if strangers := {path.name for path in folder.glob("*.safetensors")} - set(expected):
         raise ValueError(f"{min(strangers)} does not belong to it")  # the reader would load it
+    for name in expected:
+        (folder / name).stat()
+    return manifest
+
+
+def _verify(folder: Path, expected: Mapping[str, int]) -> None:
     with concurrent.futures.ThreadPoolExecutor() as threads:
         found = threads.map(checksum, [folder / name for name in expected])
         for name, crc in zip(expected, found, strict=True):
             if crc != expected[name]:
                 raise ValueError(f"{name} is cut short or altered")
-    return manifest
 
 
 def checksum(path: Path) -> int:

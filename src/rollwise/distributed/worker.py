@@ -25,7 +25,7 @@ from rollwise.distributed.vllm.sender import Sender
 from rollwise.engines import require_names
 from rollwise.engines.embedded.engine import EmbeddedEngine, frozen_copy
 from rollwise.engines.vllm.launch import MemoryShare
-from rollwise.errors import RollwiseError
+from rollwise.errors import DamagedCheckpointError, RollwiseError
 from rollwise.learner.batch import Batch
 from rollwise.learner.learner import GaveUpError, Learner
 from rollwise.learner.mesh import Mesh
@@ -188,7 +188,11 @@ class Worker:
 
     @collective
     async def load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Take the weights and the optimizer's state from a checkpoint."""
+        """Take the weights and the optimizer's state from a checkpoint, unless it is damaged."""
+        mesh = self._mesh
+        for damage in mesh.gather(checkpoint.damage_in_share(mesh.rank, mesh.size)):
+            if damage:
+                raise DamagedCheckpointError(damage, checkpoint.folder)
         self.learner.optimizer.load(self._files.under_own_names(checkpoint))
 
     @collective

@@ -1,9 +1,11 @@
 """Starting or resuming a run, and starting it again when it loses a rank."""
 
+from pathlib import Path
+
 from rollwise.checkpoints import manifests
 from rollwise.checkpoints.record import Fingerprint, Record, settings_of
 from rollwise.config import Config
-from rollwise.errors import RankLostError
+from rollwise.errors import DamagedCheckpointError, RankLostError
 from rollwise.records import Result
 from rollwise.report.folder import RunFolder
 from rollwise.report.reporter import Reporter
@@ -25,9 +27,14 @@ def train(config: Config) -> Result:
     callbacks = Callbacks(config.callbacks)
     with Setup(config, folder=folder) as setup:
         restarts_left = config.trainer.restarts
+        damaged: dict[Path, str] = {}
         while True:
             try:
-                return _train_from_last_checkpoint(setup, folder, code, callbacks)
+                return _train_from_last_checkpoint(setup, folder, code, callbacks, damaged)
+            except DamagedCheckpointError as error:
+                if error.folder is None:
+                    raise
+                damaged[error.folder] = str(error)
             except RankLostError as error:
                 if not restarts_left:
                     raise
@@ -39,7 +46,11 @@ def train(config: Config) -> Result:
 
 
 def _train_from_last_checkpoint(
-    setup: Setup, folder: RunFolder, code: dict[str, Fingerprint], callbacks: Callbacks
+    setup: Setup,
+    folder: RunFolder,
+    code: dict[str, Fingerprint],
+    callbacks: Callbacks,
+    damaged: dict[Path, str],
 ) -> Result:
     # These import torch, which waits until the inputs have been checked.
     from rollwise.checkpoints.reading import Checkpoints
@@ -47,7 +58,8 @@ def _train_from_last_checkpoint(
     from rollwise.trainer import resume
     from rollwise.trainer.run import Run
 
-    config, files, checkpoints = setup.config, setup.files, Checkpoints(folder.checkpoints)
+    config, files = setup.config, setup.files
+    checkpoints = Checkpoints(folder.checkpoints, config.trainer.ranks, damaged)
     hashes = code | fingerprints.of_inputs(config, setup.inputs, files)
     record = Record(settings_of(config), hashes, setup.defaults, origin=files.origin())
     checkpoint, record = resume.find_start(config, record, folder, checkpoints)
@@ -63,6 +75,7 @@ def _train_from_last_checkpoint(
     with reporter, Session(setup, checkpoint) as session:
         # Only a run that has started changes its folder.
         checkpoints.set_aside_after(done)
+        damaged.clear()  # new checkpoints will take their names
         if folder.rewind(done if checkpoint else -1) and not checkpoint:
             log.info(
                 "No checkpoint here, so starting at step 1. Earlier logs are in discarded-*.jsonl."
