@@ -19,7 +19,7 @@ import psutil
 import torch
 
 from rollwise.config import Config
-from rollwise.device import internals, variables
+from rollwise.device import internals, npu_experts, variables
 from rollwise.errors import RollwiseError
 
 GIB = 2**30
@@ -232,6 +232,7 @@ def for_run(config: Config) -> Accelerator:
         device = torch.device(device.type, torch.get_device_module(device).current_device())
     if device.type == "npu":
         variables.prepare_hccl(os.environ)
+        npu_experts.register_grouped_mm()
     if device.type == "cuda" and variables.allocator_settings("cuda") is None:
         # Without them, batches of varying size fragment memory more and more.
         internals.set_expandable_segments(True)
