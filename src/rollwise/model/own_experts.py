@@ -5,10 +5,10 @@ it stacks a layer's experts into one tensor, which reads them all and copies the
 """
 
 import math
+import mmap
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -65,9 +65,9 @@ class _PartialStacks(TorchFunctionMode):
         return joined
 
     def _zeros(self, shape: list[int], dtype: torch.dtype) -> Tensor:
-        # Unlike torch's zeros, numpy's take memory only where they are written to.
-        memory = np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)
-        zeros = torch.from_numpy(memory).view(dtype).view(shape)
+        # Unlike torch's zeros, a fresh mapping takes memory only where it is written to.
+        memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+        zeros = torch.frombuffer(memory, dtype=dtype).view(shape)
         self.partial[_identity(zeros)] = zeros
         return zeros
 
