@@ -12,6 +12,7 @@ import pickle
 import re
 import signal
 import socket
+import time
 from pathlib import Path
 
 import psutil
@@ -161,6 +162,7 @@ def test_two_ranks_train_as_one_on_a_private_ray_and_survive_a_kill(run_settings
             ranks = find(family[:1], "ray::WorkerActor")
             assert len(ranks) == 2
             assert len(ranks[0].environ()["RAY_AUTH_TOKEN"]) == 64
+            assert ranks[0].nice() == psutil.Process(run.pid).nice()
             ranks[1].kill()
         shown = "".join(servers.read_until(run, "The trained model"))
         family += psutil.Process(run.pid).children(recursive=True)
@@ -288,6 +290,29 @@ def test_a_rank_that_runs_out_of_memory_or_keeps_failing(cluster, run_settings, 
     with pytest.raises(RollwiseError, match=r"rank \d died"):
         tiny.train(settings | {"algorithm.loss": broken, "output": tmp_path / "other"})
     assert capsys.readouterr().out.count("Restarting") == 1
+
+
+@pytest.mark.slow
+def test_a_long_step_is_no_hang(cluster, run_settings, monkeypatch):
+    from rollwise.distributed.cluster.workers import RayWorkerGroup
+
+    async def load(group, spec, original=RayWorkerGroup.load):
+        await original(group, spec)
+        return RayWorkerGroup(group._actors, timeout=10)  # too short for loading
+
+    def taking(seconds):
+        def loss(logprobs, old, advantages):
+            time.sleep(0 if len(logprobs) == 3 else seconds)
+            return -logprobs * advantages
+
+        return {"algorithm.loss": loss, "output": f"{run_settings['output']}-{seconds}"}
+
+    monkeypatch.setattr(RayWorkerGroup, "load", load)
+    settings = run_settings | RANKS | {"cluster.address": cluster[0], "trainer.restarts": 0}
+    settings |= {"steps": 1, "trainer.micro_batch_tokens": 1}  # eight micro-batches for each rank
+    assert len(tiny.train(settings | taking(2)).metrics) == 1
+    with pytest.raises(RollwiseError, match=r"made no progress for cluster\.timeout"):
+        tiny.train(settings | taking(99))
 
 
 def test_bundles_learn_the_names_of_their_devices(cluster):

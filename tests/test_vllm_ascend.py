@@ -80,6 +80,14 @@ def test_a_server_gets_its_chips_in_ascending_order():
     assert environment["ASCEND_RT_VISIBLE_DEVICES"] == "8,9,10,11"
 
 
+def test_a_list_of_chips_in_another_order_is_named_and_does_not_mean_the_cpu(monkeypatch):
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "10,9")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: True)
+    with pytest.raises(RollwiseError, match="export ASCEND_RT_VISIBLE_DEVICES=9,10"):
+        accelerator.for_run(tiny.config({"trainer.device": "auto"}))
+
+
 class FusedMoE(torch.nn.Module):
     """One worker's layer under expert parallelism. It owns expert 0 of 2."""
 
@@ -218,7 +226,7 @@ def test_ipc_needs_a_recent_driver(monkeypatch, driver, colocated, works):
     monkeypatch.setitem(sys.modules, "torch_npu.npu.utils", utils)
     monkeypatch.setattr(versions, "software_of", lambda _: asyncio.sleep(0, PINNED))
     device = Accelerator(NPU, torch.bfloat16)
-    report = DeviceReport("h", "chip", "910B", 1, device.driver_version(), None, None, PINNED)
+    report = DeviceReport("h", "chip", "910B", 1, device.driver_version(), None, PINNED)
     site = types.SimpleNamespace(
         accelerator=device, placement=Placement([], {}, colocated), inspect_ranks=lambda: [report]
     )

@@ -199,10 +199,10 @@ def test_doctor(url, tiny_model, capsys):
 
     def verdicts():
         lines = capsys.readouterr().out.splitlines()
-        return [line[:9].strip() for line in lines if line[7:9] == "  "]
+        return [line[:9].strip() for line in lines if line[7:9] == "  " and line[0] != " "]
 
     assert cli.main(attached) == 1  # prompts of the default length do not fit the server
-    assert verdicts() == ["FAILED"] + ["not run"] * 5
+    assert verdicts() == ["ok", "FAILED"] + ["not run"] * 8
     for healthy in (words, [*attached, "--data.max_prompt_tokens", "99"]):
         assert cli.main(healthy) == 0
-        assert verdicts() == ["ok"] * 4 + ["skipped"] * 2
+        assert verdicts() == ["ok"] * 8 + ["skipped"] * 2

@@ -71,7 +71,10 @@ def answering(*replies):
 
 
 def test_choices_are_put_in_order_and_classified():
-    expected = [Completion([2], [-0.5], "stop"), Completion([7, 8], [-1.0, -2.0], "length")]
+    expected = [
+        Completion([2], [-0.5], "stop", prefill_tokens=2),
+        Completion([7, 8], [-1.0, -2.0], "length"),
+    ]
     assert ASK.parse(REPLY, vocabulary=9) == expected
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import shutil
 import time
 import types
@@ -15,7 +16,8 @@ import torch
 
 import rollwise
 import tiny
-from rollwise import RollwiseError
+from rollwise import RollwiseError, cli
+from rollwise.commands import doctor
 from rollwise.config import EngineConfig
 from rollwise.device import accelerator, internals, variables
 from rollwise.device.accelerator import GIB, Accelerator
@@ -66,7 +68,7 @@ def gpus(monkeypatch):
         module = types.SimpleNamespace(
             device_count=lambda: count,
             mem_get_info=lambda: (80 * GIB, 80 * GIB),
-            get_device_name=lambda _: "H100",
+            get_device_name=lambda device: "A100" if device == 2 else "H100",
         )
         monkeypatch.setattr(Accelerator, "_module", module)
         monkeypatch.setattr(Accelerator, "driver_version", lambda _: "13.0")
@@ -97,6 +99,30 @@ def test_a_sync_that_cannot_work_is_refused_before_any_model_loads(
     gpus(count)
     with pytest.raises(RollwiseError, match=message):
         rollwise.train(tiny.config(run_settings | {f"engine.{k}": v for k, v in engine.items()}))
+
+
+@pytest.mark.parametrize(
+    ("count", "driver", "allocator", "expected"),
+    [
+        (2, "13.0", "", r"(?s)vLLM: torch 2.11.*\[0\]\n +vLLM replica 0: \S+ \[1\].*of 80 GiB.*KV"),
+        (2, "12.8", "", "FAILED   versions    vLLM's torch is built for CUDA 13.0"),
+        (3, "13.0", "", "FAILED   devices .*CUDA_DEVICE_ORDER=PCI_BUS_ID"),
+        (1, "13.0", "backend:cudaMallocAsync", "FAILED   versions .*cudaMallocAsync"),
+    ],
+)
+def test_doctor_looks_at_the_hardware_before_any_model_loads(
+    gpus, other_python, tiny_model, monkeypatch, capsys, count, driver, allocator, expected
+):
+    gpus(count)
+    monkeypatch.setattr(doctor, "WITH_MODEL", ())
+    monkeypatch.setattr(inspection, "software", lambda: OLD)
+    monkeypatch.setattr(Accelerator, "driver_version", lambda _: driver)
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", allocator)
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    words = ["--model", str(tiny_model), "--rollout.max_tokens", "9", "--engine.kind", "vllm"]
+    status = cli.main(["doctor", *words, "--engine.command", f"{other_python} -m vllm"])
+    assert re.search(expected, capsys.readouterr().out)
+    assert status == ("FAILED" in expected)
 
 
 def test_versions_that_can_sync_are_let_through():

@@ -1,4 +1,4 @@
-"""`rollwise doctor`: a verdict each on generation, parity, weight sync, sleep mode and teachers."""
+"""`rollwise doctor`: a verdict each on hardware, generation, weight sync, sleep and teachers."""
 
 import contextlib
 import sys
@@ -17,6 +17,9 @@ from rollwise.utils.text import printable
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "Count from one to twenty, and then explain why the sky is blue."
+BEFORE_LOADING = ("devices", "versions", "layout", "memory")
+WITH_MODEL = ("start", "generation", "parity", "sync", "sleep", "teachers")
+VERDICT_WIDTH, NAME_WIDTH = 9, 12
 SAMPLES, TOKENS, SLEEP_CYCLES = 4, 16, 3
 
 
@@ -26,11 +29,11 @@ def run(settings: dict[str, Any]) -> None:
     with contextlib.ExitStack() as stack:
         checks = Checks(_without_data(config.from_dotted({"model": MODEL} | settings)), stack)
         healthy = True
-        for name in ("start", "generation", "parity", "sync", "sleep", "teachers"):
+        for name in BEFORE_LOADING + WITH_MODEL:
             if healthy:
                 healthy = _verdict(getattr(checks, name))
             else:
-                print(f"{'not run':<9}{name}")
+                _show("not run", name)
         if not healthy:
             raise RollwiseError("a check failed")
 
@@ -42,9 +45,31 @@ class Checks:
         self._config, self._stack = settings, stack
         self._groups: list[Group] = []
 
+    def devices(self) -> str:
+        """Read the settings, and take the run's devices without loading anything on them."""
+        self._setup = self._stack.enter_context(Setup(self._config, any_rows=True))
+        from rollwise.commands.hardware import Hardware
+
+        self._empty_devices = self._stack.enter_context(contextlib.ExitStack())
+        self._hardware = Hardware(self._setup, self._empty_devices)
+        return "\n".join(self._hardware.devices())
+
+    def versions(self) -> str:
+        """Compare torch and NCCL among the ranks, and with vLLM's."""
+        return "\n".join(self._hardware.versions())
+
+    def layout(self) -> str:
+        """Say where each part of the run goes."""
+        return "\n".join(self._hardware.layout())
+
+    def memory(self) -> str:
+        """Estimate what each device needs."""
+        return "\n".join(self._hardware.memory())
+
     def start(self) -> str:
         """Load the learner and the engine, with as much memory as the run would take."""
-        setup = self._stack.enter_context(Setup(self._config, any_rows=True))
+        self._empty_devices.close()
+        setup = self._setup
         from rollwise.distributed.worker import Worker
         from rollwise.session.session import Session
 
@@ -160,11 +185,15 @@ def _verdict(check: Callable[[], str | None]) -> bool:
     try:
         finding = check()
     except RollwiseError as error:
-        print(f"{'FAILED':<9}{check.__name__:<12}{printable(str(error))}")
+        _show("FAILED", check.__name__, str(error))
         return False
     if finding is None:
-        print(f"{'skipped':<9}{check.__name__:<12}not used with these settings")
+        _show("skipped", check.__name__, "not used with these settings")
     else:
-        seconds = time.perf_counter() - began
-        print(f"{'ok':<9}{check.__name__:<12}{printable(finding)} ({seconds:.1f} s)", flush=True)
+        _show("ok", check.__name__, f"{finding} ({time.perf_counter() - began:.1f} s)")
     return True
+
+
+def _show(verdict: str, name: str, text: str = "") -> None:
+    text = printable(text).replace("\n", "\n" + " " * (VERDICT_WIDTH + NAME_WIDTH))
+    print(f"{verdict:<{VERDICT_WIDTH}}{name:<{NAME_WIDTH}}{text}".rstrip(), flush=True)

@@ -114,6 +114,10 @@ class Accelerator:
         """Return the name of the device's model, such as "NVIDIA H200"."""
         return "CPU" if self.is_cpu else self._module.get_device_name(self.device)
 
+    def visible_models(self) -> set[str]:
+        """Return the names of the models of all visible GPUs or NPUs."""
+        return {self._module.get_device_name(i) for i in range(self._module.device_count())}
+
     def driver_version(self) -> str:
         """Return the version of Ascend's driver, or the newest CUDA that NVIDIA's runs, or ""."""
         if self.device.type == "npu":
@@ -215,6 +219,7 @@ def for_run(config: Config) -> Accelerator:
     kind, dtype = config.trainer.device, config.trainer.dtype
     present = ["cuda"] if torch.cuda.is_available() else []
     if kind in ("auto", "npu") and not present and importlib.util.find_spec("torch_npu"):
+        variables.check_npu_order()
         importlib.import_module("torch_npu")
         present = ["npu"] if torch.get_device_module("npu").is_available() else []
     present.append("cpu")

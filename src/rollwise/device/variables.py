@@ -4,6 +4,8 @@ import os
 import platform
 from collections.abc import Iterable, Mapping, MutableMapping
 
+from rollwise.errors import RollwiseError
+
 VISIBILITY = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 # In the order in which torch looks for them.
 ALLOCATOR = {
@@ -17,6 +19,16 @@ HCCL_PORTS = ("HCCL_HOST_SOCKET_PORT_RANGE", "HCCL_NPU_SOCKET_PORT_RANGE")
 def ascending(devices: Iterable[str]) -> list[str]:
     """Sort the names of devices, as numbers if they are. CANN accepts no other order."""
     return sorted(devices, key=lambda name: (len(name), name))
+
+
+def check_npu_order() -> None:
+    """Raise if the user has listed NPUs in an order in which CANN would find none."""
+    name = VISIBILITY["npu"]
+    listed = os.environ.get(name, "").replace(" ", "").split(",")
+    if listed != ascending(listed):
+        raise RollwiseError(
+            f"NPUs must be listed in ascending order; export {name}={','.join(ascending(listed))}"
+        )
 
 
 def allocator_settings(kind: str) -> str | None:

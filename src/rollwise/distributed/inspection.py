@@ -1,6 +1,5 @@
 """What a rank can say about its device and its software, before it loads a model."""
 
-import os
 import socket
 from dataclasses import dataclass
 from typing import Self
@@ -20,20 +19,17 @@ class DeviceReport:
     memory: int  # in bytes
     driver: str  # the newest CUDA that it runs, or the version of Ascend's driver
     allocator: str | None  # the user's settings
-    visible: str | None  # the user's or Ray's list of devices
     software: Software
 
     @classmethod
     def of(cls, accelerator: Accelerator) -> Self:
         """Describe the device of this process."""
-        kind = accelerator.device.type
         return cls(
             socket.gethostname(),
             physical_device(accelerator.device),
             accelerator.model_name(),
             accelerator.device_memory(),
             accelerator.driver_version(),
-            variables.allocator_settings(kind),
-            None if accelerator.is_cpu else os.environ.get(variables.VISIBILITY[kind]),
+            variables.allocator_settings(accelerator.device.type),
             software(),
         )

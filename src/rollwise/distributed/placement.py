@@ -1,5 +1,6 @@
 """Dividing devices and memory among the learner, vLLM's replicas and launched teachers."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from rollwise.config.engine import passed_parallelism
 from rollwise.device.accelerator import GIB, Accelerator
 from rollwise.engines.vllm.launch import MemoryShare
 from rollwise.errors import RollwiseError
+from rollwise.model.loading import ModelFiles
 
 ALONE_SHARE = 0.85  # for vLLM on its own device; the rest holds the weight sync's bucket
 RESIDENT_SHARE = 0.5  # of the memory that the learner leaves free, as for the embedded engine
@@ -169,6 +171,11 @@ def place(config: Config, accelerator: Accelerator) -> Placement:
         teachers[name] = devices[end - size : end]
         end -= size
     return Placement(replicas, teachers, layout.colocated)
+
+
+def parameter_count(files: ModelFiles) -> int:
+    """Return the number of values in the model's files."""
+    return sum(math.prod(shape) for shape in files.stored.shapes.values())
 
 
 def shard_size(nodes: Sequence[str], state_bytes: int, device_bytes: int) -> int:

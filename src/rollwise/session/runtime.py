@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Self
 
@@ -12,6 +11,7 @@ from rollwise.checkpoints.reading import Checkpoint
 from rollwise.device.accelerator import Accelerator
 from rollwise.distributed.embedded import DataParallelEngine
 from rollwise.distributed.group import WorkerGroup
+from rollwise.distributed.placement import parameter_count
 from rollwise.distributed.sites import Site, local_site
 from rollwise.distributed.worker import Worker, WorkerSpec
 from rollwise.engines import Engine
@@ -164,7 +164,6 @@ async def open_site(setup: "Setup", stack: contextlib.AsyncExitStack) -> Site:
         return local_site(setup.config, setup.logs, stack)
     from rollwise.distributed.cluster.site import open_cluster
 
-    parameters = sum(math.prod(shape) for shape in setup.files.stored.shapes.values())
     # Frozen weights take 2 bytes. Trained ones have a gradient and two moments, all in float32.
-    state_bytes = parameters * (2 if setup.config.lora else 16)
+    state_bytes = parameter_count(setup.files) * (2 if setup.config.lora else 16)
     return await open_cluster(setup.config, state_bytes, setup.logs, stack)

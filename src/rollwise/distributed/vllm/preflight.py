@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from rollwise.config import Config
+from rollwise.device.variables import ALLOCATOR
 from rollwise.distributed.inspection import DeviceReport
 from rollwise.distributed.placement import Demand
 from rollwise.distributed.sites import Site
@@ -52,6 +53,11 @@ def _check_routes(
         raise RollwiseError(
             f"{rank.host} has Ascend driver {rank.driver}, and a vLLM on the learner's NPU needs "
             "25.3.RC1 or later for IPC; upgrade the driver, or give vLLM NPUs of its own"
+        )
+    if ipc and "cudaMallocAsync" in (rank.allocator or ""):
+        raise RollwiseError(
+            "a vLLM on the learner's GPU gets its weights by IPC, which torch's allocator cannot "
+            f"do with backend:cudaMallocAsync; remove that from {' or '.join(ALLOCATOR['cuda'])}"
         )
     if theirs:
         versions.check_can_sync(kind, rank.software, theirs, ipc, broadcast)

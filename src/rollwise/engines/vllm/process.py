@@ -4,7 +4,6 @@ import asyncio
 import os
 import re
 import subprocess
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -62,13 +61,10 @@ class ServerProcess:
     If this process dies, the folder `private`, which holds the server's socket, is deleted too.
     """
 
-    def __init__(
-        self, launch: Launch, log: Log, private: Path, more_path: Sequence[Path] = ()
-    ) -> None:
-        """The folders in `more_path` go first on the server's PYTHONPATH."""
+    def __init__(self, launch: Launch, log: Log, private: Path) -> None:
         self.log = log
         environment = DEFAULTS | dict(os.environ) | launch.environment
-        path = [*map(str, more_path), str(STANDALONE), environment.get("PYTHONPATH")]
+        path = [str(STANDALONE), environment.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, path))
         variables.prepare_hccl(environment)
         if SLEEP_FLAG in launch.command:

@@ -1,22 +1,22 @@
 """Finding out which torch a vLLM has, and whether the learner's torch can send it weights."""
 
-import asyncio
-import contextlib
+import functools
 import json
+import os
 import re
 import shlex
+import subprocess
 import sys
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from rollwise.engines.vllm.launch import STANDALONE, Launch
+from rollwise.engines.vllm.launch import STANDALONE
 from rollwise.engines.vllm.launcher import private_folder
-from rollwise.engines.vllm.process import Log, ServerProcess
 from rollwise.engines.vllm.standalone.rollwise_worker import Software
 from rollwise.errors import RollwiseError
+from rollwise.utils.tasks import in_thread
 
-PROBE_SECONDS, POLL_SECONDS = 120, 0.05
+PROBE_SECONDS = 120
 NEW_IPC_HANDLES = (2, 13)  # the first torch whose CUDA IPC handles an older one refuses
 
 
@@ -25,20 +25,27 @@ async def software_of(command: Sequence[str]) -> Software | None:
 
     Returns None if the command hides its Python from us, as a container does.
     """
-    with private_folder() as name:
-        folder = Path(name)
-        answer = folder / "versions.json"
-        launch = Launch([*command, "--help"], {"ROLLWISE_VERSIONS_FILE": str(answer)})
-        process = ServerProcess(launch, Log(folder / "log"), folder, [STANDALONE / "probe"])
-        deadline = time.monotonic() + PROBE_SECONDS
+    with private_folder() as folder:
+        answer = Path(folder, "versions.json")
+        path = [str(STANDALONE / "probe"), str(STANDALONE), os.environ.get("PYTHONPATH")]
+        variables = {
+            "PYTHONPATH": os.pathsep.join(filter(None, path)),
+            "ROLLWISE_VERSIONS_FILE": str(answer),
+        }
+        probe = functools.partial(
+            subprocess.run,
+            [*command, "--help"],  # harmless, if the command does get as far as reading it
+            env=os.environ | variables,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            timeout=PROBE_SECONDS,
+        )
         try:
-            while process.exit_status() is None and time.monotonic() < deadline:
-                await asyncio.sleep(POLL_SECONDS)
-        finally:
-            await process.stop()
-        with contextlib.suppress(OSError, ValueError):
+            await in_thread(probe)
             return json.loads(answer.read_text())
-        return None
+        except (OSError, ValueError, subprocess.TimeoutExpired):
+            return None
 
 
 def check_can_sync(kind: str, ours: Software, theirs: Software, ipc: bool, broadcast: bool) -> None:
