@@ -238,7 +238,7 @@ def rounded_after_a_nudge(home, mesh, settings):
 
 def with_float32_routers(home, mesh):
     """The routers' weights as a forward pass in bfloat16 sees them, and their gradients."""
-    rank = Rank(home, mesh, "float32 routers", {"trainer.dtype": "bfloat16"})
+    rank = Rank(home, mesh, "float32 routers", {"trainer.dtype": "bfloat16", "reference.weight": 1})
     router, seen = rank.learner.policy.model.model.layers[1].mlp.gate, []
     router.register_forward_pre_hook(lambda module, _: seen.append(module.weight.detach().clone()))
     rank.backward(rank.groups())
