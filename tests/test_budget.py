@@ -158,6 +158,7 @@ def test_one_rank_of_16_at_32b_fits_80_gb_as_planned():
         reset_peak=torch.cuda.reset_peak_memory_stats,
         read_peak=lambda: torch.cuda.max_memory_allocated() - before,
     )
+    gc.collect()  # later tests plan from the memory that is free
     assert budget.total - budget.engine == pytest.approx(measured, rel=0.1)  # there is no vLLM
     assert max(budget.total, measured + budget.engine) < 80e9
 
