@@ -24,6 +24,7 @@ from rollwise.model.gated_delta_torch import WavePlan
 from rollwise.model.packing import Pack
 
 NAME = "rollwise"
+SHORT_SEQUENCE = 2048  # tokens, up to which a CPU keeps the masks, to save computing them twice
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,8 @@ class Scoring:
 
     def visible(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
         """Return the causal, sliding-window mask, given the tokens' indices in their sequence."""
-        distance = query_positions - key_positions
-        return (distance >= 0) & (distance < self.window) if self.window else distance >= 0
+        causal = key_positions <= query_positions
+        return causal & (key_positions > query_positions - self.window) if self.window else causal
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor, sinks: Tensor | None
@@ -145,8 +146,12 @@ class SegmentLayout:
 
 def packed_layout(pack: Pack, accelerator: Accelerator, has_delta_layers: bool = False) -> Layout:
     """Return the layout for a pack: Triton kernels where they run, and SDPA elsewhere."""
-    if not accelerator.has_kernels:
+    if accelerator.is_cpu and pack.places.max(initial=0) < SHORT_SEQUENCE:
         return SegmentLayout(pack)
+    if not accelerator.has_kernels:
+        from rollwise.model.block_attention import BlockLayout
+
+        return BlockLayout(pack)
     from rollwise.model.tile_attention import TileLayout
 
     return TileLayout(
