@@ -74,7 +74,7 @@ class EngineConfig(Section):
     sync_folder: Path | None = None
     """The folder for a weight sync through files. By default the run folder."""
     timeout: float = Field(default=1800.0, gt=0)
-    """Seconds that vLLM has to answer a request."""
+    """Seconds that vLLM may go without progress."""
     restarts: int = Field(default=3, ge=0)
     """How often a run may restart a launched server that dies or stops answering."""
     start_timeout: float = Field(default=1800.0, gt=0)

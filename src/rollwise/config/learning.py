@@ -95,4 +95,4 @@ class ClusterConfig(Section):
     start_timeout: float = Field(default=600.0, gt=0)
     """Seconds to wait for the cluster's devices to be free."""
     timeout: float = Field(default=3600.0, gt=0)
-    """Seconds after which a rank that has not finished a call counts as lost."""
+    """Seconds without progress after which a rank counts as lost."""
