@@ -13,7 +13,7 @@ from rich.console import Console
 
 import tiny
 from rollwise import Config, RollwiseError, api, cli, config
-from rollwise.device import accelerator
+from rollwise.device import accelerator, variables
 from rollwise.distributed import sites
 from rollwise.records import Group, Prompt, Sample
 from rollwise.report.terminal import Terminal
@@ -129,7 +129,7 @@ def test_idle_threads_sleep_unless_the_user_says_otherwise(monkeypatch, given, p
         monkeypatch.setenv("OMP_WAIT_POLICY", given)
     script = "import os, sys, rollwise; print(os.getenv('OMP_WAIT_POLICY'), 'torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"{policy} False\n"
-    assert accelerator.rank_environment("cpu", "", True)["OMP_WAIT_POLICY"] == policy
+    assert variables.for_rank("cpu", "", True, False)["OMP_WAIT_POLICY"] == policy
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs GNU OpenMP")

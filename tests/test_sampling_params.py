@@ -157,7 +157,7 @@ def test_stop_strings_are_refused_for_a_vllm_without_a_tokenizer():
     async def get(_):
         return {"vllm_config": {"model_config": {"skip_tokenizer_init": True}}}
 
-    client = SimpleNamespace(get=get, process=None, error=ServerError)
+    client = SimpleNamespace(get=get, process=None, error=ServerError, timeout=60)
     replica = Replica(client, "model", vocabulary=9, workers=1, copies=1, has_extension=True)
     request = CompletionRequest([5], SamplingParams(3, stop=("x",)), {2})
     with pytest.raises(RollwiseError, match="without --skip-tokenizer-init"):
