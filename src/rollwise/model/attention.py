@@ -146,9 +146,9 @@ class SegmentLayout:
 
 def packed_layout(pack: Pack, accelerator: Accelerator, has_delta_layers: bool = False) -> Layout:
     """Return the layout for a pack: Triton kernels where they run, and SDPA elsewhere."""
-    if accelerator.is_cpu and pack.places.max(initial=0) < SHORT_SEQUENCE:
-        return SegmentLayout(pack)
     if not accelerator.has_kernels:
+        if accelerator.is_cpu and pack.places.max(initial=0) < SHORT_SEQUENCE:
+            return SegmentLayout(pack)
         from rollwise.model.block_attention import BlockLayout
 
         return BlockLayout(pack)
