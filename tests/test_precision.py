@@ -149,3 +149,17 @@ def test_running_out_of_memory_while_loading_is_explained(run_settings, monkeypa
     monkeypatch.setattr(Learner, "__init__", too_large)
     with pytest.raises(RollwiseError, match=r"while loading the model.*lora.rank.*2.00 GiB"):
         tiny.train(run_settings)
+
+
+@given(st.lists(SHAPES | st.just([]), min_size=1, max_size=4), st.sampled_from([2, 40, 2**26]))
+def test_rounding_many_weights_together_gives_the_same_bits(shapes, chunk):
+    torch.manual_seed(0)
+    weights = {f"w{i}": torch.randn(shape) for i, shape in enumerate(3 * shapes)}
+    weights["w0"].view(-1)[0] = torch.nan
+    targets = {name: torch.zeros_like(weight, dtype=BF16) for name, weight in weights.items()}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(precision, "CHUNK", chunk)
+        precision.round_into(targets, weights)
+    for name, weight in weights.items():
+        expected = round_weight(name, weight, BF16)
+        torch.testing.assert_close(targets[name], expected, rtol=0, atol=0, equal_nan=True)

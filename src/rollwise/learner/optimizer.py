@@ -15,7 +15,7 @@ from rollwise.config import OptimConfig
 from rollwise.device.accelerator import Accelerator
 from rollwise.errors import RollwiseError
 from rollwise.learner.sharding import local, whole
-from rollwise.model.precision import cast_parameters, round_weight
+from rollwise.model.precision import cast_parameters, round_into
 from rollwise.utils import user_code
 
 LARGE = 2**23  # numbers; for fewer, calling compiled code takes longer than it saves
@@ -101,8 +101,7 @@ class Optimizer:
     @torch.no_grad()
     def refresh_model(self) -> None:
         """Round the master weights into the model."""
-        for name, parameter in self._copies.items():
-            parameter.copy_(round_weight(name, self._masters[name], parameter.dtype))
+        round_into(self._copies, self._masters)
 
     def offload(self, keep_gradient: bool = False) -> None:
         """Move all but the model's own weights to the host, until `restore`."""

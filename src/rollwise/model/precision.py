@@ -9,6 +9,8 @@ neighbour is rounded to that neighbour with probability p. A weight on the grid 
 import functools
 import hashlib
 import math
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -29,23 +31,61 @@ def round_weight(name: str, weight: Tensor, dtype: torch.dtype, first: int = 0) 
     """
     if dtype != torch.bfloat16 or weight.dtype == dtype or not weight.numel():
         return weight.to(dtype)
-    columns = weight.shape[-1] if weight.ndim > 1 else 1
-    matrix = weight.detach().reshape(-1, columns)
-    first_row = first * math.prod(weight.shape[1:-1])
-    # One random number for each row and column gives pairwise independent ones for all elements.
-    row_noise = _noise(f"{name} rows", first_row, len(matrix), weight.device)
-    column_noise = _noise(f"{name} columns", 0, columns, weight.device)
-
+    matrix = weight.detach().reshape(-1, _columns(weight))
+    row_noise, column_noise = _dither(name, weight, first)
     rounded = torch.empty_like(matrix, dtype=dtype, memory_format=torch.contiguous_format)
-    rows_at_once = max(1, CHUNK // columns)
+    rows_at_once = max(1, CHUNK // matrix.shape[1])
     for start in range(0, len(matrix), rows_at_once):
         rows = slice(start, start + rows_at_once)
-        values = matrix[rows].float()
-        bits = row_noise[rows, None] ^ column_noise
-        bits += values.view(torch.int32)
-        rounded[rows] = bits.view(dtype)[:, 1::2]  # bfloat16 is the upper half of a float32
-        rounded[rows].masked_fill_(values.isnan(), math.nan)  # whose bits can overflow into a zero
+        _round(matrix[rows].float(), row_noise[rows], column_noise, rounded[rows])
     return rounded.view(weight.shape)
+
+
+def round_into(targets: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> None:
+    """Set each target to `round_weight` of the weight of that name.
+
+    Small weights of one shape are rounded together, or launching the kernels would take the time.
+    """
+    by_shape: dict[torch.Size, list[str]] = defaultdict(list)
+    most = CHUNK // 2  # a stack is one more copy
+    for name, target in targets.items():
+        if target.dtype == torch.bfloat16 and 0 < target.numel() <= most:
+            by_shape[target.shape].append(name)
+        else:
+            target.copy_(round_weight(name, weights[name], target.dtype))
+    for shape, names in by_shape.items():
+        at_once = most // shape.numel()
+        for start in range(0, len(names), at_once):
+            some = names[start : start + at_once]
+            stack = torch.stack([weights[name] for name in some]).float()
+            dithers = zip(*(_dither(name, weights[name]) for name in some), strict=True)
+            row_noise, column_noise = map(torch.stack, dithers)
+            matrices = stack.view(len(some), -1, column_noise.shape[1])
+            rounded = torch.empty_like(matrices, dtype=torch.bfloat16)
+            _round(matrices, row_noise, column_noise, rounded)
+            internals.copy_all([targets[name] for name in some], list(rounded.view_as(stack)))
+
+
+def _columns(weight: Tensor) -> int:
+    return weight.shape[-1] if weight.ndim > 1 else 1
+
+
+def _dither(name: str, weight: Tensor, first: int = 0) -> tuple[Tensor, Tensor]:
+    """Return a random number for each row and each column of the weight, seen as a matrix.
+
+    Together they give pairwise independent ones for all elements.
+    """
+    columns, first_row = _columns(weight), first * math.prod(weight.shape[1:-1])
+    row_noise = _noise(f"{name} rows", first_row, weight.numel() // columns, weight.device)
+    return row_noise, _noise(f"{name} columns", 0, columns, weight.device)
+
+
+def _round(values: Tensor, row_noise: Tensor, column_noise: Tensor, out: Tensor) -> None:
+    """Round float32 `values`, [..., rows, columns], into the bfloat16 `out`."""
+    bits = row_noise[..., None] ^ column_noise[..., None, :]
+    bits += values.view(torch.int32)
+    out.copy_(bits.view(out.dtype)[..., 1::2])  # bfloat16 is the upper half of a float32
+    out.masked_fill_(values.isnan(), math.nan)  # whose bits can overflow into a zero
 
 
 def compute_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
