@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import UserDict
 from typing import Any
 
 import torch
@@ -83,6 +84,19 @@ def _shard_module(module: nn.Module, mesh: Mesh, accelerator: Accelerator) -> No
     # The loss is already divided by the whole step's count.
     sharded.set_gradient_divide_factor(1.0)
     sharded.set_force_sum_reduction_for_comms(True)
+    module.register_forward_pre_hook(_keep_shared_keys, prepend=True, with_kwargs=True)
+
+
+def _keep_shared_keys(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """Hide from FSDP the dict in which Gemma 4's layers pass their keys on, in transformers 5.5.
+
+    FSDP rebuilds a plain dict among a layer's arguments, so later layers would find it empty.
+    """
+    if type(shared := kwargs.get("shared_kv_states")) is not dict:
+        return args, kwargs
+    hidden: UserDict[Any, Any] = UserDict()
+    hidden.data = shared
+    return args, kwargs | {"shared_kv_states": hidden}
 
 
 def _set_gathered_precisions(policy: Policy, dtype: torch.dtype) -> None:
