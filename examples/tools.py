@@ -36,7 +36,7 @@ def row(item: str) -> dict:
 config = rollwise.Config(
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
     output="runs/tools",
-    steps=6,
+    steps=10,
     reward=reward,
     data={"train": list(map(row, THINGS))},
     episode={"tools": [stock], "max_turns": 2},
