@@ -56,6 +56,15 @@ class Scoring:
             return scaled_dot_product_attention(query, key, value, visible, scale=self.scale)
         return self.weights(query @ key.mT, visible, sinks).to(value.dtype) @ value
 
+    def attend_at_end(
+        self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
+        """Return the attention of a sequence's last tokens. Tensors are [tokens, heads, dim]."""
+        places = torch.arange(len(key), device=key.device)
+        visible = self.visible(places[-len(query) :, None], places)
+        query, key, value = map(_heads_first, (query, key, value))
+        return self.attend(query, key, value, visible, sinks)[0].transpose(0, 1)
+
     def weights(self, products: Tensor, visible: Tensor, sinks: Tensor | None = None) -> Tensor:
         """Return the attention weights, in float32, from the dot products of queries and keys.
 

@@ -58,16 +58,6 @@ def _blocks_of(pack: Pack, size: int, window: int, device: torch.device) -> Iter
             yield _Block(slice(start, end), sequence[first : place + end - start])
 
 
-def _attend(
-    scoring: Scoring, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None
-) -> Tensor:
-    """Return one block's output. Its tensors are [tokens, heads, head_dim]."""
-    places = torch.arange(len(key), device=key.device)
-    visible = scoring.visible(places[-len(query) :, None], places)
-    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    return scoring.attend(query, key, value, visible, sinks)[0].transpose(0, 1)
-
-
 class _InBlocks(torch.autograd.Function):
     """Attention one block at a time. The keys' and values' gradients are summed in float32."""
 
@@ -85,7 +75,7 @@ class _InBlocks(torch.autograd.Function):
         ctx.scoring, ctx.blocks = scoring, blocks
         output = query.new_empty(*query.shape[:2], value.shape[2])
         for queries, keys in blocks:
-            output[queries] = _attend(scoring, query[queries], key[keys], value[keys], sinks)
+            output[queries] = scoring.attend_at_end(query[queries], key[keys], value[keys], sinks)
         return output
 
     @staticmethod
@@ -98,7 +88,7 @@ class _InBlocks(torch.autograd.Function):
             inputs = [query[queries], key[keys], value[keys], sinks]
             leaves = [tensor.detach().requires_grad_() for tensor in inputs if tensor is not None]
             with torch.enable_grad():
-                output = _attend(ctx.scoring, *leaves)
+                output = ctx.scoring.attend_at_end(*leaves)
             gradients = torch.autograd.grad(output, leaves, upstream[queries])
             grad_query[queries] = gradients[0]
             grad_key.index_add_(0, keys, gradients[1].float())

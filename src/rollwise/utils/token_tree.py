@@ -110,8 +110,8 @@ def fault_of_forks(forks: Sequence[Fork], prompt_length: int, loss_mask: Sequenc
     return ""
 
 
-def common_prefix(first: list[int], second: list[int]) -> int:
-    """Return the number of ids with which both lists begin."""
+def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    """Return the number of ids with which both sequences begin."""
     if first == second:  # the usual case, which is much quicker to find out this way
         return len(first)
     differences = itertools.compress(itertools.count(), map(operator.ne, first, second))

@@ -78,8 +78,6 @@ class EmbeddedEngine:
                 sampler,
                 endings,
                 accelerator,
-                rollout,
-                longest_prompt=longest_prompt,
                 memory=memory,
                 replays_routes=replays_routes,
             )

@@ -105,14 +105,9 @@ class ExtensionLayout:
             slots = pools.window if in_window_pool(module) else pools.full
             if scoring.window:
                 slots = slots[-(len(queries) + scoring.window - 1) :]
-            places = torch.arange(len(slots), device=slots.device)
-            visible = scoring.visible(places[-len(queries) :, None], places)
-            seen = (
-                cache.index_select(0, slots) for cache in (module.paged_keys, module.paged_values)
-            )
-            by_head = [each.to(query.dtype).transpose(0, 1)[None] for each in (queries, *seen)]
-            output = scoring.attend(by_head[0], by_head[1], by_head[2], visible, sinks)
-            outputs.append(output[0].transpose(0, 1))
+            keys = module.paged_keys.index_select(0, slots).to(query.dtype)
+            values = module.paged_values.index_select(0, slots).to(query.dtype)
+            outputs.append(scoring.attend_at_end(queries, keys, values, sinks))
         return torch.cat(outputs)
 
     def gated_delta(

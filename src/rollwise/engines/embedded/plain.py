@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from rollwise.config import RolloutConfig
 from rollwise.device.accelerator import Accelerator
 from rollwise.engines.embedded.endings import Endings
 from rollwise.engines.embedded.plain_batch import Entry, PlainBatch
@@ -41,13 +40,11 @@ class PlainGenerator:
         sampler: Sampler,
         endings: Endings,
         accelerator: Accelerator,
-        rollout: RolloutConfig,
         *,
-        longest_prompt: int,
         memory: float | None,
         replays_routes: bool,
     ) -> None:
-        """Take the arguments of `PagedGenerator`. A batch is sized by its own rows' lengths."""
+        """Measure the model's cache. Each batch is sized later, by its own rows' lengths."""
         self._model, self._padding, self._accelerator = model, padding, accelerator
         self._memory = memory
         self._cache_bytes_per_row, self._cache_bytes_per_token = _measure_cache(model, padding)

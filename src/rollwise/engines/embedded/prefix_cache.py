@@ -12,6 +12,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from rollwise.engines.embedded.pages import PAGE, SCRATCH_PAGE
+from rollwise.utils.token_tree import common_prefix
 
 Tokens = tuple[int, ...]
 _BY_TOKENS = attrgetter("tokens")
@@ -31,7 +32,7 @@ class Node:
         index = bisect.bisect_left(self.children, tokens, key=_BY_TOKENS)
         best, most = None, 0
         for child in self.children[max(0, index - 1) : index + 1]:
-            if (length := _shared_length(child.tokens, tokens)) > most:
+            if (length := common_prefix(child.tokens, tokens)) > most:
                 best, most = child, length
         return best, most
 
@@ -195,10 +196,3 @@ class SnapshotCache:
         """Forget all snapshots."""
         self._free += [snapshot.slot for snapshot in self.snapshots.values()]
         self.snapshots.clear()
-
-
-def _shared_length(first: Tokens, second: Tokens) -> int:
-    if first == second:
-        return len(first)
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
